@@ -1,0 +1,36 @@
+// What a block does first: await the kernel before it, and find its leaf.
+#pragma once
+
+#include "table.h"
+
+namespace cwise {
+
+// From Hopper on, a kernel may start while the one before it ends, which hides a
+// microsecond of launch. It must call this before it touches memory.
+__device__ inline void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+struct Location {
+  unsigned leaf;
+  unsigned chunk;  // Counted from the start of the leaf.
+};
+
+template <class Table>
+__device__ Location Locate(const Table& table, unsigned chunk) {
+  if constexpr (Table::kCapacity == 1) {
+    return {0, chunk};
+  } else {
+    unsigned low = 0;
+    for (unsigned high = table.count; high - low > 1;) {
+      const unsigned middle = (low + high) / 2;
+      (table.starts[middle] <= chunk ? low : high) = middle;
+    }
+    return {low, chunk - table.starts[low]};
+  }
+}
+
+}  // namespace cwise

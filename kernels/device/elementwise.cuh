@@ -1,0 +1,93 @@
+// How the two elementwise loops, map and choose, walk their leaves.
+#pragma once
+
+#include "chunks.cuh"
+#include "operand.cuh"
+#include "table.h"
+#include "vector.cuh"
+
+namespace cwise {
+
+// A block's share of a result of type Out.
+template <class Leaf, class Out, int Threads>
+struct Chunk {
+  static constexpr int kLanes = kVectorBytes / sizeof(Out);
+  static constexpr int kSize = kChunkBytes / sizeof(Out);
+  static constexpr int kVectors = kSize / (Threads * kLanes);  // Per thread.
+
+  const Leaf& leaf;
+  Index begin;
+  unsigned length;
+
+  template <class Table>
+  __device__ Chunk(const Table& table, Location at)
+      : leaf(table.leaves[at.leaf]),
+        begin(at.chunk * Index{kSize}),
+        length(min(leaf.result.size - begin, Index{kSize})) {}
+
+  __device__ Out* out() const { return static_cast<Out*>(leaf.result.data) + begin; }
+
+  // Where this thread's vector v starts in the chunk.
+  static __device__ unsigned Offset(int v) { return (v * Threads + threadIdx.x) * kLanes; }
+
+  // Calls visit(v, offset) for each of this thread's whole vectors.
+  template <class Visit>
+  __device__ void ForEachVector(Visit visit) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (Offset(v) + kLanes <= length) visit(v, Offset(v));
+    }
+  }
+
+  // Writes element(i) for the end of a leaf that does not fill a vector.
+  template <class Element>
+  __device__ void WriteTail(Element element) const {
+    if (threadIdx.x < length % kLanes) {
+      const unsigned offset = length - 1 - threadIdx.x;
+      out()[offset] = element(begin + offset);
+    }
+  }
+};
+
+// An op is gated if its first operand can choose another one to be the result as
+// it stands. Op::Chosen(gate) is that operand's position, or 0 for none. A chunk
+// needs no work if its gates all choose an operand that has the result's buffer.
+template <class Op, class Gate, class Chunk>
+__device__ bool MayChange(const Chunk& chunk) {
+  constexpr int kMostGates = 32;  // With more, looking costs what it could save.
+  const Operand& gate = chunk.leaf.operands[0];
+  Cursor cursor(gate, chunk.begin);
+  Index covered = cursor.repeats_left;
+#pragma unroll 1
+  for (int seen = 0; seen < kMostGates; ++seen, covered += gate.repeat) {
+    const int chosen = Op::Chosen(static_cast<const Gate*>(gate.data)[cursor.element]);
+    if (chosen == 0 || chunk.leaf.operands[chosen].data != chunk.leaf.result.data) return true;
+    if (covered >= chunk.length) return false;
+    cursor.element = NextElement(gate, cursor.element);
+  }
+  return true;
+}
+
+// Calls run(chunk) for this block's chunks of a gated op, but for those that need
+// no work. In a sparse launch a block has several, and one thread looks at each.
+// They lie a grid apart, so that a row which changes is shared among blocks.
+template <class Op, class Gate, class Chunk, class Table, class Run>
+__device__ void ForEachGatedChunk(const Table& table, Run run) {
+  unsigned pending = 1;
+  if (table.sparse) {
+    __shared__ unsigned changing;
+    if (threadIdx.x < kWarpSize) {
+      const unsigned index = blockIdx.x + threadIdx.x * gridDim.x;
+      const unsigned ballot = __ballot_sync(
+          ~0u, index < table.chunks && MayChange<Op, Gate>(Chunk(table, Locate(table, index))));
+      if (threadIdx.x == 0) changing = ballot;
+    }
+    __syncthreads();
+    pending = changing;
+  }
+  for (; pending != 0; pending &= pending - 1) {
+    run(Chunk(table, Locate(table, blockIdx.x + (__ffs(pending) - 1) * gridDim.x)));
+  }
+}
+
+}  // namespace cwise

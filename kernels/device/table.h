@@ -1,0 +1,79 @@
+// What the host tells a kernel. Everything travels as a kernel argument, so a
+// launch needs no copy to the device and survives CUDA graph capture.
+//
+// The headers in this folder include nothing but each other and CUDA's half
+// precision types, which keeps them quick to compile, under NVRTC too.
+#pragma once
+
+namespace cwise {
+
+using Index = unsigned long long;
+
+constexpr int kWarpSize = 32;
+constexpr int kVectorBytes = 16;
+constexpr int kMaxArgumentBytes = 32764;  // Since CUDA 12.1.
+
+// The leaves of one launch. Each is cut into chunks, a block's unit of work.
+template <class Leaf, int Capacity>
+struct Table {
+  static constexpr int kCapacity = Capacity;
+  unsigned count;
+  unsigned chunks;
+  bool sparse;  // Most chunks may need no work, and a block has up to kWarpSize of them.
+  unsigned starts[Capacity];  // The first chunk of each leaf.
+  Leaf leaves[Capacity];
+};
+
+// ---- The map and choose loops ----
+
+// Chunks of 4 KB match a device-to-device copy on Hopper; larger ones lose 2%.
+constexpr int kChunkBytes = 4096;
+
+// Element i of the result reads data[i / repeat % count]. That covers a full
+// array, a scalar, a value per row, a repeated row and a value per channel.
+struct Operand {
+  const void* data;
+  Index repeat;
+  Index count;
+  Index inverse;  // (2^64 - 1) / repeat, to divide by multiplying.
+};
+
+struct MapResult {
+  void* data;
+  Index size;
+};
+
+template <int Arity>
+struct MapLeaf {
+  MapResult result;
+  Operand operands[Arity];
+};
+
+// ---- The reduce loop ----
+
+constexpr int kReduceThreads = 256;
+constexpr int kReduceUnroll = 4;  // Vectors in flight per thread and operand.
+
+// How a sum is written. kIsZero writes a boolean.
+enum class SumFormat : unsigned char { kF16, kBF16, kF32, kF64, kIsZero };
+
+// Each of `rows` rows is cut into `parts` parts, and a team of threads adds up
+// one part into sums[row * stride + part].
+struct Reduction {
+  void* sums;
+  Index rows;
+  Index cols;
+  unsigned stride;
+  unsigned parts;
+  unsigned part_size;
+  unsigned char log2_team;  // A row with several parts takes whole blocks.
+  SumFormat format;
+};
+
+template <int Arity>
+struct ReduceLeaf {
+  Reduction reduction;
+  const void* operands[Arity];
+};
+
+}  // namespace cwise

@@ -1,0 +1,14 @@
+// Calls into the CUDA runtime, whose errors become exceptions.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace cwise {
+
+void Check(cudaError_t status, const char* action);
+
+// Enqueues a kernel of one argument, which starts with AwaitPreviousKernel.
+void LaunchKernel(const void* function, unsigned blocks, unsigned threads, void* argument,
+                  cudaStream_t stream);
+
+}  // namespace cwise

@@ -1,0 +1,24 @@
+// The Python module: the handlers, and the facts of the build.
+
+#include <cuda_runtime_api.h>
+#include <nanobind/nanobind.h>
+
+#include "host/op.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_kernels, module) {
+  nb::dict handlers;
+  for (const cwise::Op* op : cwise::Ops()) {
+    handlers[op->name.c_str()] = nb::capsule(reinterpret_cast<void*>(op->handler));
+  }
+  module.attr("handlers") = handlers;
+  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("cuda_version") = CUDART_VERSION;
+  module.attr("architectures") = CWISE_ARCHITECTURES;
+  module.def("driver_version", [] {
+    int version = 0;  // Stays 0 without a driver.
+    cudaDriverGetVersion(&version);
+    return version;
+  });
+}
