@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# JAX's CUDA build where there is an NVIDIA GPU: CUDA 13 from driver 580 on, else CUDA 12.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+            | sed -n '1s/^\([0-9]*\)\..*/\1/p')
+EXTRAS := $(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
+
+KERNELS := $(shell find kernels -type f)
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/pip install --quiet --group lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+benchmark: $(VENV)/installed
+	$(BIN)/python benchmarks/run.py $(BENCHMARK_ARGS)
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --group test --editable '.$(EXTRAS)'
+	touch $@

@@ -1,0 +1,28 @@
+"""Coefficient-wise JAX primitives, with CUDA kernels and full derivative rules."""
+
+from jax_cwise._ops.activation_grads import (
+    inv_grad,
+    reciprocal_grad,
+    rsqrt_grad,
+    sigmoid_grad,
+    sqrt_grad,
+    tanh_grad,
+)
+from jax_cwise._ops.clip import clip
+from jax_cwise._ops.l2_loss import l2_loss
+from jax_cwise._ops.reciprocal import inv, reciprocal
+from jax_cwise._ops.select import select
+
+__all__ = [
+    "clip",
+    "inv",
+    "inv_grad",
+    "l2_loss",
+    "reciprocal",
+    "reciprocal_grad",
+    "rsqrt_grad",
+    "select",
+    "sigmoid_grad",
+    "sqrt_grad",
+    "tanh_grad",
+]

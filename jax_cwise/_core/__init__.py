@@ -1,0 +1,1 @@
+"""What all ops share: argument checks, the primitive factories and their lowerings."""

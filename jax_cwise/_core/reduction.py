@@ -1,0 +1,157 @@
+"""The factory of primitives that sum."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.interpreters import ad, batching
+
+from jax_cwise._core import columns, dtypes, native
+from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.columns import Column
+from jax_cwise._core.compat import inline_jit
+from jax_cwise._core.op import Aval, Op, is_zero, result_types, zero_tangent
+
+# rule(tangents, operands, **params) -> the results' tangents
+TangentRule = Callable[..., list[Array]]
+# rule(cotangents, operands, implementation) -> one operand's cotangents
+TransposeRule = Callable[[Column, list[Any], Implementation], Column]
+
+# The handler writes a partial sum for no less than this much of a long row.
+_PART_BYTES = 32 << 10
+
+
+class Reduction(Op):
+    """The sum of a term over the trailing axes of its operands, which have one shape and dtype.
+
+    Args:
+      name: The kernel's name in `DefineOp`.
+      definition: `definition(*operands, axis)` on real operands that are already widened. The
+        two parts of complex operands go through it in turn.
+    """
+
+    def __init__(self, name: str, definition: Callable[..., Array]) -> None:
+        super().__init__(name)
+        self.tangent_rules: dict[int, TangentRule] = {}
+        self.transpose_rules: dict[int, TransposeRule] = {}
+
+        @inline_jit("kept", "dtype")
+        def on_leaf(*operands: Array, kept: int, dtype: np.dtype) -> Array:
+            wide = _accumulator(operands[0].dtype, dtype)
+            parts = (jnp.real, jnp.imag) if jnp.iscomplexobj(operands[0]) else (jnp.real,)
+            axis = tuple(range(kept, operands[0].ndim))
+            sums = [definition(*(part(x).astype(wide) for x in operands), axis) for part in parts]
+            return dtypes.convert(_add(sums), dtype)
+
+        self._on_leaf = on_leaf
+
+    def __call__(
+        self,
+        *operands: Column,
+        dtype: np.dtype,
+        implementation: Implementation,
+        kept: int = 0,
+        per_leaf: bool = False,
+    ) -> list[Array]:
+        """One sum for each leaf, or one for all. A sum keeps the `kept` leading axes."""
+        params = dict(dtype=dtype, implementation=implementation, kept=kept, per_leaf=per_leaf)
+
+        def reduce(_: np.dtype, indices: list[int]) -> list[Array]:
+            return self.bind(columns.take(operands, indices), **params)
+
+        # A call has one accumulator.
+        keys = [_accumulator(x.dtype, dtype) for x in operands[0]]
+        if per_leaf:
+            return columns.by_group(keys, reduce)
+        return [_add([reduce(*group)[0] for group in columns.groups(keys).items()])]
+
+    # ---- Lowerings ----
+
+    def with_jnp(self, operands: Sequence[Column], **params: Any) -> list[Array]:
+        on_leaf = functools.partial(self._on_leaf, kept=params["kept"], dtype=params["dtype"])
+        sums = [on_leaf(*leaf) for leaf in columns.leaves(operands)]
+        return sums if params["per_leaf"] else [_add(sums)]
+
+    def with_kernel(self, operands: Sequence[Column], **params: Any) -> list[Array]:
+        leaves, kept, dtype = operands[0], params["kept"], params["dtype"]
+        results = [jax.ShapeDtypeStruct(x.shape[:kept], dtype) for x in leaves]
+        # A row that is cut at all has fewer parts than twice its whole ones.
+        partials = 2 * (sum(x.size * x.dtype.itemsize for x in leaves) // _PART_BYTES)
+        if not params["per_leaf"] and len(leaves) > 1:
+            partials += sum(result.size for result in results)
+            results = results[:1]
+        scratch = jax.ShapeDtypeStruct((partials,), _accumulator(leaves[0].dtype, dtype))
+        call = jax.ffi.ffi_call(native.target_name(self.name), [*results, scratch])
+        return list(call(*columns.join(operands))[:-1])
+
+    # ---- Rules ----
+
+    def _abstract_eval(self, *avals: Aval, **params: Any) -> list[Aval]:
+        on_leaf = functools.partial(self._on_leaf, kept=params["kept"], dtype=params["dtype"])
+        sums = result_types(on_leaf, columns.leaves(columns.split(avals, params["counts"])))
+        return sums if params["per_leaf"] else result_types(lambda *x: _add(x), [(*set(sums),)])
+
+    def _jvp(self, primals: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
+        results = self.primitive.bind(*primals, **params)
+        counts = params.pop("counts")
+        operands, tangents = columns.split(primals, counts), columns.split(tangents, counts)
+        terms: list[list[Array]] = [[] for _ in results]
+        for position, rule in self.tangent_rules.items():
+            indices = [i for i, t in enumerate(tangents[position]) if not is_zero(t)]
+            if indices:
+                moving = [tangents[position][i] for i in indices]
+                found = rule(moving, columns.take(operands, indices), **params)
+                for i, term in zip(indices if params["per_leaf"] else [0], found, strict=True):
+                    terms[i].append(term)
+        pairs = zip(results, terms, strict=True)
+        return results, [_add(own) if own else zero_tangent(result) for result, own in pairs]
+
+    def _transpose(self, cotangents: Any, *flat: Any, **params: Any) -> list[Any]:
+        operands = columns.split(flat, params["counts"])
+        found: list[list[Any]] = [[None] * len(column) for column in operands]
+        for position, rule in self.transpose_rules.items():
+            indices = [
+                i
+                for i, (x, cotangent) in enumerate(columns.leaves([operands[position], cotangents]))
+                if ad.is_undefined_primal(x) and not is_zero(cotangent)
+            ]
+            if indices:
+                own_cotangents, *own = columns.take([cotangents, *operands], indices)
+                parts = rule(own_cotangents, own, params["implementation"])
+                for i, part in zip(indices, parts, strict=True):
+                    found[position][i] = part
+        return columns.join(found)
+
+    def _batch(self, axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+        operands = columns.split(list(zip(args, dims, strict=True)), params.pop("counts"))
+
+        def to_front(x: Array, dim: int | None) -> Array:
+            return batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+
+        def reduce(batched: bool, indices: list[int]) -> list[Array]:
+            own = columns.take(operands, indices)
+            arrays = [[to_front(x, dim) if batched else x for x, dim in column] for column in own]
+            return self.bind(arrays, **{**params, "kept": params["kept"] + batched})
+
+        batched = [any(dim is not None for _, dim in leaf) for leaf in columns.leaves(operands)]
+        if params["per_leaf"]:
+            return columns.by_group(batched, reduce), [0 if b else None for b in batched]
+        sums = {key: reduce(key, indices)[0] for key, indices in columns.groups(batched).items()}
+        if True not in sums:
+            return [sums[False]], [None]
+        return [_add([x if key else x[None] for key, x in sums.items()])], [0]
+
+
+def _accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:
+    return result if result == np.float64 else dtypes.wide_real(operand)
+
+
+def _add(terms: Sequence[Array]) -> Array:
+    """Adds in pairs, so that rounding error grows slowly with the number of terms."""
+    half = len(terms) // 2
+    return operator.add(_add(terms[:half]), _add(terms[half:])) if half else terms[0]

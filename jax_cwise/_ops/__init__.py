@@ -1,0 +1,1 @@
+"""One module for each op: its jnp definition, derivative rules and public function."""
