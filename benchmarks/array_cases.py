@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from case import Case, random
+from case import Case, Clock, random
 from jax import lax
 from timing import Step
 
@@ -212,7 +212,7 @@ def eager() -> Iterator[Case]:
     for name in "reciprocal", "tanh_grad", "clip", "select", "l2_loss":
         op = OPS[name]._replace(jnp=peers.get(name) or jax.jit(OPS[name].jnp))
         case = _case("eager", name, op, "float32", 1024, jnp=1 / 1.5)
-        yield dataclasses.replace(case, eager=True, steps=500, torch=None)
+        yield dataclasses.replace(case, clock=Clock.EAGER, steps=500, torch=None)
     for dtype in "float32", "int8":
         yield Case(
             f"eager/clip, Python bounds/{dtype}",
@@ -220,7 +220,7 @@ def eager() -> Iterator[Case]:
             lambda x: cwise.clip(x, 0, 1),
             {"jnp": lambda x: jnp.clip(x, 0, 1)},
             {"jnp": 1 / 1.5},
-            eager=True,
+            clock=Clock.EAGER,
             steps=500,
         )
 

@@ -1,6 +1,7 @@
 """A benchmark case, and its measurement."""
 
 import dataclasses
+import enum
 import functools
 import importlib.util
 import math
@@ -17,6 +18,12 @@ from timing import Step
 RUNS = 5
 
 
+class Clock(enum.Enum):
+    LOOP = "a step of a jitted loop"
+    EAGER = "the host's part of an eager call"
+    COMPILE = "tracing and compiling"
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
@@ -28,7 +35,7 @@ class Case:
     moved_bytes: int = 0  # If set, a copy of as many bytes is a peer.
     carried: int = 0  # See `timing.loop_timer`.
     steps: int = 200
-    eager: bool = False
+    clock: Clock = Clock.LOOP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +86,24 @@ def _samples(case: Case, *inputs: Any) -> list[jax.Array]:
     return [jnp.concatenate([ends(x) for x in leaves[:2] + leaves[-2:]]) for leaves in results]
 
 
+def _measure_compilation(case: Case, inputs: Sequence[Any]) -> Result:
+    timing.await_compilers()
+    steps = {"ours": case.ours, **case.peers}
+    runs = {
+        name: [timing.compile_seconds(step, inputs, case.carried)] for name, step in steps.items()
+    }
+    return Result(case.name, runs, case.targets, "s")
+
+
 def prepare(case: Case) -> Callable[[], Result]:
     """Starts compiling a case, and returns the function that checks and times it."""
     inputs = case.inputs()
+    if case.clock is Clock.COMPILE:
+        return functools.partial(_measure_compilation, case, inputs)
     samples = timing.compile_later(jax.jit(functools.partial(_samples, case)), *inputs)
     timers = {
         name: timing.eager_timer(step, inputs, case.steps)
-        if case.eager
+        if case.clock is Clock.EAGER
         else timing.loop_timer(step, inputs, case.steps, case.carried)
         for name, step in {"ours": case.ours, **case.peers}.items()
     }

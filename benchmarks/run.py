@@ -13,6 +13,7 @@ from typing import Any
 
 import array_cases
 import jax
+import tree_cases
 from case import Case, Result, prepare
 
 BATCH = 8  # Cases that compile side by side.
@@ -34,12 +35,12 @@ def measure(cases: Sequence[Case]) -> Iterator[Result]:
 
 def describe(result: Result) -> str:
     peers = [
-        f"{peer} {result.median(peer):.1f} ({result.ratio(peer):.2f}x"
+        f"{peer} {result.median(peer):.4g} ({result.ratio(peer):.2f}x"
         + (f", MISSES {result.targets[peer]:.2f})" if peer in result.misses() else ")")
         for peer in result.runs
         if peer != "ours"
     ]
-    ours = f"{result.median('ours'):.1f} {result.unit}"
+    ours = f"{result.median('ours'):.4g} {result.unit}"
     return f"{result.name}: {ours} | {' | '.join(peers)} | spread {result.spread():.0%}"
 
 
@@ -51,7 +52,7 @@ def main() -> None:
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
     on_gpu = jax.default_backend() == "gpu"
-    cases = array_cases.on_gpu() if on_gpu else array_cases.on_cpu()
+    cases = [*array_cases.on_gpu(), *tree_cases.on_gpu()] if on_gpu else array_cases.on_cpu()
     chosen = [case for case in cases if re.search(options.filter, case.name)]
     if not chosen:
         parser.error(f"no case matches {options.filter!r}")

@@ -78,6 +78,14 @@ def eager_timer(step: Step, inputs: Sequence[Any], steps: int) -> Timer:
     return timer
 
 
+def compile_seconds(step: Step, inputs: Sequence[Any], donated: int) -> float:
+    """The time to trace and compile a step with nothing cached."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(step, donate_argnums=range(donated)).lower(*inputs).compile()
+    return time.perf_counter() - start
+
+
 def torch_timer(prepare: Step, inputs: Sequence[Any], steps: int) -> Timer:
     """Times, in a CUDA graph, the function of no arguments that `prepare(torch, *inputs)` gives."""
     import torch

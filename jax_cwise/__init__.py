@@ -1,5 +1,6 @@
 """Coefficient-wise JAX primitives, with CUDA kernels and full derivative rules."""
 
+from jax_cwise import optax, tree
 from jax_cwise._ops.activation_grads import (
     inv_grad,
     reciprocal_grad,
@@ -18,6 +19,7 @@ __all__ = [
     "inv",
     "inv_grad",
     "l2_loss",
+    "optax",
     "reciprocal",
     "reciprocal_grad",
     "rsqrt_grad",
@@ -25,4 +27,5 @@ __all__ = [
     "sigmoid_grad",
     "sqrt_grad",
     "tanh_grad",
+    "tree",
 ]

@@ -91,3 +91,50 @@ def test_cuda_never_falls_back(name):
     traced = jax.jit(lambda: getattr(cwise, name)(*CALLS[name], implementation="cuda")).trace()
     with pytest.raises(RuntimeError, match=f"{name} with implementation='cuda'.* lowered for cpu"):
         traced.lower(lowering_platforms=("cpu",))
+
+
+TREE_CASES = [
+    (TypeError, r"tree.norm: tree\['a'\]\[1\] must be float16.* int32", "norm", {"a": [f32, i32]}),
+    (TypeError, r"tree.l2_loss: tree\[0\] must be .* got bool", "l2_loss", [b]),
+    (TypeError, r"tree\['name'\]", "all_finite", {"name": "dense"}),
+    (TypeError, r"tree.clip: tree\[1\] must be .* got bool", "clip", [f32, b], 0, 1),
+    (TypeError, r"tree.clip: min, for tree\[1\] of dtype int32, must", "clip", [f32, i32], 0.5),
+    (ValueError, r"tree.clip: min must leave .* tree\[1\]'s dtype uint8", "clip", [f32, u8], 256),
+    (ValueError, r"tree.clip: max must be a scalar; got shape \(2, 3\)", "clip", [f32], 0, f32),
+    (TypeError, r"global_norm: tree\[0\] must be .* got int32", "clip_by_global_norm", [i32], 1),
+    (ValueError, "max_norm must not be negative; got -1", "clip_by_global_norm", [f32], -1),
+    (ValueError, "max_norm must be a scalar", "clip_by_global_norm", [f32], f32),
+    (TypeError, "max_norm must be .* got complex64", "clip_by_global_norm", [f32], 1j),
+    (ValueError, r"x has .*\['b'\].* y has .*\['c'\]", "select", True, {"b": 1.0}, {"c": 1.0}),
+    (
+        ValueError,
+        r"x has no leaf where y has leaf '\[1\]'",
+        "select",
+        True,
+        [1.0, None],
+        [1.0, 2.0],
+    ),
+    (ValueError, "x and y must have one structure; got PyTreeDef", "select", True, [1.0], (1.0,)),
+    (ValueError, r"axes of x\[1\] and y\[1\]", "select", b[:, 0], [f32, f32.T], [f32, f32.T]),
+    (ValueError, r"x\[0\] and y\[0\] must broadcast", "select", True, [f32], [f32.T]),
+    (TypeError, r"x\[0\] and y\[0\] must have a common dtype", "select", True, [f32], [f8]),
+    (ValueError, r"tree.select: x\[0\] must be within \[0, 255\]", "select", True, [300], [u8]),
+    (TypeError, "tree.select: cond must be bool", "select", 1, [], []),
+]
+
+
+@pytest.mark.parametrize("case", TREE_CASES, ids=lambda case: re.sub(r"\W+", "-", case[1]))
+def test_bad_trees(case):
+    error, message, name, *args = case
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: getattr(cwise.tree, name)(*args))
+
+
+@pytest.mark.parametrize("name", cwise.tree.__all__)
+def test_bad_options_on_an_empty_tree(name):
+    args = {"select": (True, [], []), "clip_by_global_norm": ([], 1.0)}.get(name, ([],))
+    with pytest.raises(ValueError, match=f"tree.{name}: implementation must be"):
+        getattr(cwise.tree, name)(*args, implementation="gpu")
+    if name.startswith(("select", "clip")):
+        with pytest.raises(ValueError, match=f"tree.{name}: reuse must be"):
+            getattr(cwise.tree, name)(*args, reuse="all")

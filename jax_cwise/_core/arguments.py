@@ -10,6 +10,7 @@ from jax import Array
 from jax_cwise._core import dtypes
 
 Implementation = Literal["cuda", "xla"] | None
+ARRAY_LIKE = (Array, np.ndarray, np.generic, int, float, complex)
 
 
 def check_implementation(function: str, implementation: Implementation) -> None:
@@ -28,7 +29,7 @@ def reused_position(function: str, reuse: str | None, **positions: int) -> int |
 
 
 def as_array(function: str, argument: str, value: Any) -> Array:
-    if not isinstance(value, Array | np.ndarray | np.generic | int | float | complex):
+    if not isinstance(value, ARRAY_LIKE):
         raise TypeError(
             f"{function}: {argument} must be an array or a scalar; got {type(value).__name__}"
         )
@@ -38,6 +39,8 @@ def as_array(function: str, argument: str, value: Any) -> Array:
 def promote(function: str, **arguments: Any) -> list[Array]:
     """The arguments as arrays of one dtype, by JAX's rules."""
     arrays = [as_array(function, name, value) for name, value in arguments.items()]
+    if len({(x.dtype, jax.typeof(x).weak_type) for x in arrays}) == 1:
+        return arrays
     try:
         dtype, weak = jax.dtypes.result_type(*arrays, return_weak_type_flag=True)
     except (TypeError, ValueError) as error:

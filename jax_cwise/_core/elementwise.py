@@ -66,7 +66,8 @@ class Elementwise(Op):
         self, *operands: Column, implementation: Implementation, reuse: int | None = None
     ) -> list[Array]:
         """The op on every leaf. Results may take over the buffers of column `reuse`."""
-        return self.bind(operands, implementation=implementation, reuse=reuse)
+        shared = columns.from_leaves(columns.leaves(operands))
+        return self.bind(shared, implementation=implementation, reuse=reuse)
 
     # ---- Declaring derivatives ----
 
@@ -151,7 +152,9 @@ class Elementwise(Op):
                 if any(moving[k] for k in positions)
             ]
             return [
-                functools.reduce(operator.add, (_broadcast_like(term, result) for term in parts))
+                functools.reduce(
+                    operator.add, (shapes.broadcast_to(term, jax.typeof(result)) for term in parts)
+                )
                 for result, *parts in columns.leaves([own_results, *terms])
             ]
 
@@ -195,6 +198,9 @@ class Elementwise(Op):
             return self.bind([[vmap.place(*x, dim) for x in column] for column in own], **params)
 
         result_dims = [vmap.result_dim(leaf) for leaf in columns.leaves(operands)]
+        shared = [column[0] for column in operands if len(column) < len(result_dims)]
+        if any(dim is not None for _, dim in shared):
+            result_dims = [0] * len(result_dims)  # Only there does it line up with every leaf.
         return columns.by_group(result_dims, batch), result_dims
 
 
@@ -202,10 +208,6 @@ def _zeros(column: Column) -> Column:
     """Scalar zeros to stand in for a column, so that none is filled in memory."""
     zero = functools.cache(lambda dtype: jnp.zeros((), dtype))
     return [zero(x.dtype) for x in column]
-
-
-def _broadcast_like(x: Array, result: Array) -> Array:
-    return jnp.broadcast_to(shapes.pad_trailing(x, result.ndim), result.shape)
 
 
 def _fill_gaps(x: Array, result: shapes.Shape) -> Array:

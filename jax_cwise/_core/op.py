@@ -10,6 +10,7 @@ import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import partial_eval as pe
 
 from jax_cwise._core import columns, dtypes, native
 from jax_cwise._core.arguments import Implementation
@@ -30,6 +31,8 @@ class Op(abc.ABC):
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
         batching.fancy_primitive_batchers[primitive] = self._batch
+        pe.dce_rules[primitive] = self._drop_unused_leaves
+        pe.custom_partial_eval_rules[primitive] = self._partial_eval
         mlir.register_lowering(primitive, self._lower_elsewhere)
         mlir.register_lowering(primitive, self._lower_cuda, platform="cuda")
 
@@ -56,6 +59,35 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def _batch(self, axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, Any]: ...
+
+    # Sharing an equation must not tie a leaf's fate to that of the others.
+
+    def _drop_unused_leaves(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+        if all(used) or not any(used):
+            return [used[0]] * len(eqn.invars), eqn if used[0] else None
+        indices = [i for i, is_used in enumerate(used) if is_used]
+        kept = columns.take(columns.split(range(len(eqn.invars)), eqn.params["counts"]), indices)
+        needed = set(columns.join(kept))
+        return [i in needed for i in range(len(eqn.invars))], eqn.replace(
+            invars=[eqn.invars[i] for i in columns.join(kept)],
+            outvars=[eqn.outvars[i] for i in indices],
+            params={**eqn.params, "counts": columns.counts_of(kept)},
+        )
+
+    def _partial_eval(self, trace: Any, *flat: Any, **params: Any) -> list[Any]:
+        if not params.get("per_leaf", True):
+            return trace.default_process_primitive(self.primitive, flat, params)
+        operands = columns.split(flat, params["counts"])
+
+        def process(_: bool, indices: list[int]) -> list[Any]:
+            own = columns.take(operands, indices)
+            own_params = {**params, "counts": columns.counts_of(own)}
+            return trace.default_process_primitive(self.primitive, columns.join(own), own_params)
+
+        leaves = columns.leaves(operands)
+        known = [all(trace.to_jaxpr_tracer(x).is_known() for x in leaf) for leaf in leaves]
+        return columns.by_group(known, process)
 
     def _lower_elsewhere(self, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         if params["implementation"] == "cuda":

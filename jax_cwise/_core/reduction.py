@@ -33,6 +33,9 @@ class Reduction(Op):
       name: The kernel's name in `DefineOp`.
       definition: `definition(*operands, axis)` on real operands that are already widened. The
         two parts of complex operands go through it in turn.
+
+    A boolean result says that the sum is zero, so `definition` is then a test that all elements
+    pass, and results combine by "and".
     """
 
     def __init__(self, name: str, definition: Callable[..., Array]) -> None:
@@ -94,7 +97,11 @@ class Reduction(Op):
     def _abstract_eval(self, *avals: Aval, **params: Any) -> list[Aval]:
         on_leaf = functools.partial(self._on_leaf, kept=params["kept"], dtype=params["dtype"])
         sums = result_types(on_leaf, columns.leaves(columns.split(avals, params["counts"])))
-        return sums if params["per_leaf"] else result_types(lambda *x: _add(x), [(*set(sums),)])
+        return (
+            sums
+            if params["per_leaf"]
+            else result_types(lambda *x: _add(x), [(*dict.fromkeys(sums),)])
+        )
 
     def _jvp(self, primals: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
         results = self.primitive.bind(*primals, **params)
@@ -154,4 +161,5 @@ def _accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:
 def _add(terms: Sequence[Array]) -> Array:
     """Adds in pairs, so that rounding error grows slowly with the number of terms."""
     half = len(terms) // 2
-    return operator.add(_add(terms[:half]), _add(terms[half:])) if half else terms[0]
+    combine = operator.and_ if terms[0].dtype == bool else operator.add
+    return combine(_add(terms[:half]), _add(terms[half:])) if half else terms[0]

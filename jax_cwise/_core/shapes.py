@@ -47,6 +47,11 @@ def pad_leading(x: Array, rank: int) -> Array:
     return x if x.ndim == 0 else x.reshape((*[1] * (rank - x.ndim), *x.shape))
 
 
+def broadcast_to(x: Array, aval: Any) -> Array:
+    """An operand of ours, written out in the shape of an array of type `aval`."""
+    return jnp.broadcast_to(pad_trailing(x, aval.ndim), aval.shape)
+
+
 def sum_to(x: Array, shape: Shape) -> Array:
     """The transpose of broadcasting from `shape`."""
     own = padded(shape, x.ndim)

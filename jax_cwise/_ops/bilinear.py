@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -28,16 +29,14 @@ dot = Reduction("dot", lambda a, b, axis: jnp.sum(a * b, axis))
 
 
 def scale(
-    factors: Column, x: Column, *, implementation: Implementation, reuse: bool = False
+    factors: Column, x: Column, *, implementation: Implementation, reuse: int | None = None
 ) -> list[Array]:
     """Each leaf of `x` times a real factor, in float32 or wider."""
 
     def scale_group(wide: Any, indices: list[int]) -> list[Array]:
         own_factors, own = columns.take([factors, x], indices)
         own_factors = [dtypes.convert(factor, wide) for factor in own_factors]
-        return scale_op.map(
-            own_factors, own, implementation=implementation, reuse=1 if reuse else None
-        )
+        return scale_op.map(own_factors, own, implementation=implementation, reuse=reuse)
 
     return columns.by_group([dtypes.wide_real(leaf.dtype) for leaf in x], scale_group)
 
@@ -46,7 +45,7 @@ def scale(
 def _factor_cotangents(cotangents: Column, operands: list[Any], how: Implementation) -> Column:
     factors, x = operands
     pairs = columns.leaves([x, cotangents])
-    x = [jnp.broadcast_to(jnp.conj(shapes.pad_trailing(a, b.ndim)), b.shape) for a, b in pairs]
+    x = [shapes.broadcast_to(jnp.conj(a), jax.typeof(b)) for a, b in pairs]
 
     def dot_group(kept: int, indices: list[int]) -> list[Array]:
         own = columns.take([x, cotangents], indices)

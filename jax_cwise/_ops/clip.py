@@ -1,5 +1,6 @@
 """Values held between two bounds."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -14,6 +15,7 @@ from jax_cwise._core.columns import Column
 from jax_cwise._core.compat import inline_jit
 from jax_cwise._core.elementwise import Elementwise
 from jax_cwise._ops import bounds
+from jax_cwise._ops.sum import sum_op
 
 
 def _route(x: Array, low: Array, high: Array, *payloads: Array) -> Array:
@@ -38,6 +40,21 @@ clip_tangent_op.def_linear(3, 4, 5)
 @clip_op.def_tangent(0, 1, 2)
 def _tangent(tangents: list[Column], _: Column, operands: list[Column], how: Any) -> Column:
     return clip_tangent_op.map(*operands, *tangents, implementation=how)
+
+
+def _bound_cotangents(position: int, cotangents: Column, operands: list[Any], how: Any) -> Column:
+    """Where a tree shares the bound, its leaves' cotangents are added up in one call."""
+    zeros = [jnp.zeros((), cotangents[0].dtype)]
+    payloads = [cotangents if k == position else zeros for k in (3, 4, 5)]
+    routed = clip_tangent_op.map(*operands[:3], *payloads, implementation=how)
+    if len(operands[position]) == len(routed):
+        return routed
+    bound = operands[position][0].aval
+    return sum_op(routed, dtype=bound.dtype, kept=bound.ndim, implementation=how)
+
+
+for _position in (4, 5):
+    clip_tangent_op.def_transpose(_position)(functools.partial(_bound_cotangents, _position))
 
 
 def clip(

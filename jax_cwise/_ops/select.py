@@ -94,18 +94,26 @@ def select_leaves(
     dtypes.BOOL.require(function, "cond", cond.dtype)
     pairs = [_line_up(function, cond, *branch) for branch in branches]
 
-    def select_group(_: bool, indices: list[int]) -> list[Array]:
+    def select_group(kind: str, indices: list[int]) -> list[Array]:
+        if kind == "no data":
+            return [pairs[i][0] for i in indices]
         x, y = zip(*(_as_bits(cond, *pairs[i]) for i in indices), strict=True)
         return select_op.map([cond], x, y, implementation=implementation, reuse=reused)
 
-    # Packed dtypes have no kernel, and should not cost the other leaves theirs.
-    packed = [not dtypes.is_key(x.dtype) and dtypes.is_packed(x.dtype) for x, _ in pairs]
+    kinds = [_kind(x.dtype) for x, _ in pairs]
     return [
         jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
         if dtypes.is_key(x.dtype)
         else bits
-        for bits, (x, _) in zip(columns.by_group(packed, select_group), pairs, strict=True)
+        for bits, (x, _) in zip(columns.by_group(kinds, select_group), pairs, strict=True)
     ]
+
+
+def _kind(dtype: Any) -> str:
+    """Packed dtypes have no kernel, and should not cost the other leaves theirs."""
+    if dtype == jax.dtypes.float0:
+        return "no data"
+    return "packed" if not dtypes.is_key(dtype) and dtypes.is_packed(dtype) else "bytes"
 
 
 def _line_up(function: str, cond: Array, path: str, x: Any, y: Any) -> tuple[Array, Array]:

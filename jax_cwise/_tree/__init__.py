@@ -1,0 +1,1 @@
+"""The ops on whole pytrees. `jax_cwise.tree` exports them."""
