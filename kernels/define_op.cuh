@@ -83,7 +83,7 @@ struct Summed {
 template <class Loop, class Table>
 __global__ void __launch_bounds__(Loop::kThreads, Loop::kMinBlocks)
     Run(const __grid_constant__ Table table) {
-  AwaitPreviousKernel();
+  AwaitPreviousKernel(table.followed);
   Loop::Run(table);
 }
 
@@ -95,13 +95,13 @@ Entry MakeEntry() {
           offsetof(Leaves, leaves)};
 }
 
-// A large table costs microseconds to launch, so an array gets a table of its own.
+// Outside a CUDA graph a launch copies the whole table, a microsecond for each 4 KB.
 template <class Loop, bool Trees>
 std::vector<Entry> MakeEntries() {
   if constexpr (Trees) {
     constexpr int kRoom = kMaxArgumentBytes - 16;  // Less a table's counts and padding.
     constexpr int kCapacity = kRoom / (sizeof(typename Loop::Leaf) + sizeof(unsigned));
-    return {MakeEntry<Loop, 1>(), MakeEntry<Loop, kCapacity>()};
+    return {MakeEntry<Loop, 1>(), MakeEntry<Loop, kCapacity / 3>(), MakeEntry<Loop, kCapacity>()};
   } else {
     return {MakeEntry<Loop, 1>()};
   }

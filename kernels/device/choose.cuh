@@ -28,7 +28,7 @@ class ChooseLoop {
   using Work = Chunk<Leaf, Byte, kThreads>;
 
   // The sets below have a bit for each of the thread's vectors. Settling them first
-  // leaves the usual case, a copy from a whole branch, with no wait between loads.
+  // leaves the usual case, a straight copy, with no wait between loads.
   static __device__ void Copy(const Work& chunk) {
     const Leaf& leaf = chunk.leaf;
     const Operand &cond = leaf.operands[0], &x = leaf.operands[1], &y = leaf.operands[2];
@@ -44,27 +44,25 @@ class ChooseLoop {
         from_y |= ((seam.before | seam.after) == 0) << v;
       }
     }
-    const auto from_branches_that = [&](auto holds) {
-      return all & ((holds(x) ? from_x : 0) | (holds(y) ? from_y : 0));
+    const auto taking = [&](bool x_counts, bool y_counts) {
+      return all & ((x_counts ? from_x : 0) | (y_counts ? from_y : 0));
     };
-    const unsigned kept =
-        from_branches_that([&](const Operand& o) { return o.data == leaf.result.data; });
-    const unsigned whole =
-        from_branches_that([&](const Operand& o) { return o.count == leaf.result.size; });
+    const Byte *x_run = RunFor(chunk, x), *y_run = RunFor(chunk, y);
+    const unsigned straight = taking(x_run != nullptr, y_run != nullptr);
+    const unsigned copied = straight & ~taking(x_run == chunk.out(), y_run == chunk.out());
 
-    const unsigned copied = whole & ~kept;
     Bytes values[Work::kVectors] = {};
 #pragma unroll
     for (int v = 0; v < Work::kVectors; ++v) {
-      const Byte* source = static_cast<const Byte*>(from_x >> v & 1 ? x.data : y.data);
-      if (copied >> v & 1) values[v] = Bytes::Load(source + chunk.begin + Work::Offset(v));
+      const Byte* source = from_x >> v & 1 ? x_run : y_run;
+      if (copied >> v & 1) values[v] = Bytes::Load(source + Work::Offset(v));
     }
 #pragma unroll
     for (int v = 0; v < Work::kVectors; ++v) {
       if (copied >> v & 1) values[v].Store(chunk.out() + Work::Offset(v));
     }
 
-    for (unsigned rest = all & ~whole; rest != 0; rest &= rest - 1) {
+    for (unsigned rest = all & ~straight; rest != 0; rest &= rest - 1) {
       const int v = __ffs(rest) - 1;
       const Index i = chunk.begin + Work::Offset(v);
       const bool one_branch = (from_x | from_y) >> v & 1;
@@ -73,6 +71,14 @@ class ChooseLoop {
     }
     chunk.WriteTail(
         [&](Index i) { return ReadElement<Byte>(ReadElement<bool>(cond, i) ? x : y, i); });
+  }
+
+  // A branch's bytes for a chunk, if they are in one aligned run.
+  static __device__ const Byte* RunFor(const Work& chunk, const Operand& branch) {
+    if (branch.count < chunk.length) return nullptr;
+    const Index start = chunk.begin < branch.count ? chunk.begin : chunk.begin % branch.count;
+    const bool is_run = start % kVectorBytes == 0 && start + chunk.length <= branch.count;
+    return is_run ? static_cast<const Byte*>(branch.data) + start : nullptr;
   }
 
   static __device__ Bytes ReadAcrossRows(const Leaf& leaf, Index i) {

@@ -7,10 +7,10 @@ namespace cwise {
 
 // From Hopper on, a kernel may start while the one before it ends, which hides a
 // microsecond of launch. It must call this before it touches memory.
-__device__ inline void AwaitPreviousKernel() {
+__device__ inline void AwaitPreviousKernel(bool let_next_start) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (let_next_start) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -30,6 +30,18 @@ __device__ Location Locate(const Table& table, unsigned chunk) {
       (table.starts[middle] <= chunk ? low : high) = middle;
     }
     return {low, chunk - table.starts[low]};
+  }
+}
+
+// The location `count` chunks after another, which saves a search.
+template <class Table>
+__device__ Location Advance(const Table& table, Location at, unsigned count) {
+  if constexpr (Table::kCapacity == 1) {
+    return {0, at.chunk + count};
+  } else {
+    const unsigned chunk = table.starts[at.leaf] + at.chunk + count;
+    while (at.leaf + 1 < table.count && table.starts[at.leaf + 1] <= chunk) ++at.leaf;
+    return {at.leaf, chunk - table.starts[at.leaf]};
   }
 }
 

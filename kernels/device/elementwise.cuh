@@ -69,24 +69,21 @@ __device__ bool MayChange(const Chunk& chunk) {
 }
 
 // Calls run(chunk) for this block's chunks of a gated op, but for those that need
-// no work. In a sparse launch a block has several, and one thread looks at each.
-// They lie a grid apart, so that a row which changes is shared among blocks.
+// no work. A block's chunks are adjacent: the table is in constant memory, which
+// is slow when the threads of a warp read different leaves.
 template <class Op, class Gate, class Chunk, class Table, class Run>
 __device__ void ForEachGatedChunk(const Table& table, Run run) {
+  const unsigned first = blockIdx.x * max(table.group, 1);
+  const Location start = Locate(table, first);
   unsigned pending = 1;
-  if (table.sparse) {
-    __shared__ unsigned changing;
-    if (threadIdx.x < kWarpSize) {
-      const unsigned index = blockIdx.x + threadIdx.x * gridDim.x;
-      const unsigned ballot = __ballot_sync(
-          ~0u, index < table.chunks && MayChange<Op, Gate>(Chunk(table, Locate(table, index))));
-      if (threadIdx.x == 0) changing = ballot;
-    }
-    __syncthreads();
-    pending = changing;
+  if (table.group != 0) {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const bool looks = lane < table.group && first + lane < table.chunks;
+    pending =
+        __ballot_sync(~0u, looks && MayChange<Op, Gate>(Chunk(table, Advance(table, start, lane))));
   }
   for (; pending != 0; pending &= pending - 1) {
-    run(Chunk(table, Locate(table, blockIdx.x + (__ffs(pending) - 1) * gridDim.x)));
+    run(Chunk(table, Advance(table, start, __ffs(pending) - 1)));
   }
 }
 

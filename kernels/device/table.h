@@ -19,7 +19,8 @@ struct Table {
   static constexpr int kCapacity = Capacity;
   unsigned count;
   unsigned chunks;
-  bool sparse;  // Most chunks may need no work, and a block has up to kWarpSize of them.
+  unsigned short group;  // If not 0, a block has this many chunks, and most may need no work.
+  bool followed;         // The next kernel on the stream is ours, and so knows to await this one.
   unsigned starts[Capacity];  // The first chunk of each leaf.
   Leaf leaves[Capacity];
 };

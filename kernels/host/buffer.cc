@@ -49,14 +49,6 @@ std::size_t ElementBytes(Dtype dtype) {
   }
 }
 
-void* AlignedData(const Buffer& buffer) {
-  void* data = buffer.untyped_data();
-  if (reinterpret_cast<std::uintptr_t>(data) % kVectorBytes != 0 && buffer.element_count() > 1) {
-    Reject("buffer ", buffer, " is not aligned to ", kVectorBytes, " bytes");
-  }
-  return data;
-}
-
 std::vector<Buffer> Results(const ffi::RemainingRets& results) {
   if (results.empty()) Reject("got no results");
   std::vector<Buffer> buffers;

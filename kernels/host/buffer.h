@@ -33,7 +33,13 @@ inline Dtype DtypeOf(const Buffer& buffer) { return static_cast<Dtype>(buffer.el
 std::size_t ElementBytes(Dtype dtype);
 
 // The buffer's memory, which the loops read and write in whole vectors.
-void* AlignedData(const Buffer& buffer);
+inline void* AlignedData(const Buffer& buffer) {
+  void* data = buffer.untyped_data();
+  if (reinterpret_cast<std::uintptr_t>(data) % kVectorBytes != 0 && buffer.element_count() > 1) {
+    Reject("buffer ", buffer, " is not aligned to ", kVectorBytes, " bytes");
+  }
+  return data;
+}
 
 std::vector<Buffer> Results(const xla::ffi::RemainingRets& results);
 

@@ -10,9 +10,9 @@ namespace {
 
 // Starting a block costs more than finding that a chunk needs no work, so a
 // sparse launch gives a block several chunks, but keeps enough to fill the GPU.
-unsigned SparseBlocks(unsigned chunks) {
-  constexpr unsigned kEnoughBlocks = 4096;
-  return std::max<unsigned>(CeilDiv(chunks, kWarpSize), std::min(chunks, kEnoughBlocks));
+unsigned SparseGroup(unsigned chunks) {
+  constexpr unsigned kEnoughBlocks = 4096, kLargestGroup = 8;
+  return std::clamp(chunks / kEnoughBlocks, 1u, kLargestGroup);
 }
 
 // The smallest table that holds `leaves`, or else the largest.
@@ -25,17 +25,17 @@ const Entry& EntryFor(const Kernel& kernel, std::size_t leaves) {
 
 }  // namespace
 
-Launcher::Queue& Launcher::QueueFor(const Kernel& kernel) {
-  for (Queue& queue : queues_) {
-    if (queue.kernel == &kernel) return queue;
-  }
-  return queues_.emplace_back(Queue{&kernel, {}, {}, false});
+Launcher::Queue& Launcher::NewQueue(const Kernel& kernel, std::size_t leaf_bytes) {
+  Queue& queue = queues_.emplace_back(Queue{&kernel, leaf_bytes});
+  queue.leaves.reset(new std::byte[most_leaves_ * leaf_bytes]);
+  queue.chunks.reset(new unsigned[most_leaves_]);
+  return queue;
 }
 
-void Launcher::Launch(cudaStream_t stream) const {
+void Launcher::Launch(cudaStream_t stream, bool followed) const {
   for (const Queue& queue : queues_) {
-    const std::size_t leaves = queue.chunks.size();
-    const std::size_t leaf_bytes = queue.leaves.size() / leaves;
+    const std::size_t leaves = queue.count;
+    const std::size_t leaf_bytes = queue.leaf_bytes;
     for (std::size_t first = 0; first < leaves;) {
       const Entry& entry = EntryFor(*queue.kernel, leaves - first);
       const std::size_t count = std::min(entry.capacity, leaves - first);
@@ -44,7 +44,6 @@ void Launcher::Launch(cudaStream_t stream) const {
       Table<unsigned, kMaxArgumentBytes / (2 * sizeof(unsigned))> table;
       table.count = count;
       table.chunks = 0;
-      table.sparse = queue.sparse;
       for (std::size_t i = 0; i < count; ++i) {
         table.starts[i] = table.chunks;
         table.chunks += queue.chunks[first + i];
@@ -52,7 +51,9 @@ void Launcher::Launch(cudaStream_t stream) const {
       std::memcpy(reinterpret_cast<std::byte*>(&table) + entry.leaves_offset,
                   &queue.leaves[first * leaf_bytes], count * leaf_bytes);
 
-      const unsigned blocks = queue.sparse ? SparseBlocks(table.chunks) : table.chunks;
+      table.group = queue.sparse ? SparseGroup(table.chunks) : 0;
+      table.followed = followed;
+      const unsigned blocks = CeilDiv(table.chunks, std::max<unsigned>(table.group, 1));
       LaunchKernel(entry.function, blocks, entry.threads, &table, stream);
       first += count;
     }

@@ -94,7 +94,7 @@ void RunMap(const Op& op, cudaStream_t stream, ffi::RemainingArgs args, ffi::Rem
   const std::vector<Buffer> results = Results(rets);
   const Operands operands(args, op.arity(), results.size(), shared);
 
-  Launcher launcher;
+  Launcher launcher(results.size());
   std::vector<Operand> described(op.arity());
   for (std::size_t leaf = 0; leaf < results.size(); ++leaf) {
     const Buffer& result = results[leaf];

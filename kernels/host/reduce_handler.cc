@@ -86,7 +86,7 @@ Rows CheckLeaf(const Op& op, const Operands& operands, std::size_t leaf, const B
   const Kernel* kernel = FindKernel(op, real, DtypeOf(scratch));
   if (kernel == nullptr) Reject("has no kernel that sums ", first, " in scratch ", scratch);
 
-  Index cols = ElementBytes(DtypeOf(first)) / ElementBytes(real);
+  Index cols = real == DtypeOf(first) ? 1 : 2;
   for (std::size_t axis = kept.size(); axis < all.size(); ++axis) cols *= all[axis];
   return {kernel, result.element_count(), cols, ElementBytes(real)};
 }
@@ -98,8 +98,9 @@ void AddLeaf(Launcher& pass, const Rows& leaf, const std::vector<const void*>& d
   Reduction job = {sums, leaf.rows, leaf.cols, unsigned(stride), unsigned(leaf.parts)};
   job.part_size = leaf.part_size;
   job.format = format;
-  Index team = 1;
-  for (; team < kReduceThreads && 2 * team * round <= leaf.row_bytes(); team *= 2) ++job.log2_team;
+  const Index most_threads = std::clamp<Index>(leaf.row_bytes() / round, 1, kReduceThreads);
+  job.log2_team = 63 - __builtin_clzll(most_threads);
+  const Index team = Index{1} << job.log2_team;
   pass.Add(*leaf.kernel, CeilDiv(leaf.rows * leaf.parts * team, kReduceThreads), job, data);
 }
 
@@ -141,7 +142,7 @@ void RunReduce(const Op& op, cudaStream_t stream, ffi::RemainingArgs args,
     Reject("needs scratch for ", partials, " sums, got ", scratch);
   }
 
-  Launcher first_pass, second_pass;
+  Launcher first_pass(count), second_pass(results.size());
   const Kernel* adder = FindKernel(SumOp(), DtypeOf(scratch), DtypeOf(scratch));
   const auto add_up = [&](const void* partials, Index parts, const Buffer& result) {
     const Rows rows = {adder, result.element_count(), parts, adder->result_bytes};
@@ -152,21 +153,22 @@ void RunReduce(const Op& op, cudaStream_t stream, ffi::RemainingArgs args,
   if (joined) add_up(next, joined_parts, results.front());
 
   std::vector<const void*> data(op.arity());
+  const SumFormat partial = FormatOf(scratch);
   for (std::size_t i = 0; i < count; ++i) {
     const Rows& leaf = leaves[i];
     for (std::size_t k = 0; k < op.arity(); ++k) data[k] = AlignedData(operands.at(k, i));
     if (joined) {  // A row of the scratch holds that row's parts from every leaf.
-      AddLeaf(first_pass, leaf, data, next, joined_parts, FormatOf(scratch));
+      AddLeaf(first_pass, leaf, data, next, joined_parts, partial);
       next += leaf.parts * adder->result_bytes;
     } else if (leaf.parts > 1) {
-      AddLeaf(first_pass, leaf, data, next, leaf.parts, FormatOf(scratch));
+      AddLeaf(first_pass, leaf, data, next, leaf.parts, partial);
       add_up(next, leaf.parts, results[i]);
       next += leaf.rows * leaf.parts * adder->result_bytes;
     } else {
       AddLeaf(first_pass, leaf, data, results[i].untyped_data(), 1, FormatOf(results[i]));
     }
   }
-  first_pass.Launch(stream);
+  first_pass.Launch(stream, /*followed=*/!second_pass.empty());
   second_pass.Launch(stream);
 }
 
