@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from jax_cwise._core import columns, dtypes, native, shapes, vmap
+from jax_cwise._core import columns, dtypes, native, shapes, sharding, vmap
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.columns import Column
 from jax_cwise._core.compat import inline_jit
-from jax_cwise._core.op import Aval, Op, is_zero, result_types, zero_tangent
+from jax_cwise._core.op import Op, is_zero, result_types, zero_tangent
+from jax_cwise._core.sharding import Aval
 
 # rule(tangents, results, operands, implementation) -> the results' tangents
 TangentRule = Callable[[list[Column], Column, list[Column], Implementation], Column]
@@ -50,7 +51,9 @@ class Elementwise(Op):
         @inline_jit()
         def on_leaf(*operands: Array) -> Array:
             rank = max(x.ndim for x in operands)
-            lined_up = [shapes.pad_trailing(x, rank) for x in operands]
+            (lined_up,) = sharding.shard_together(
+                [[shapes.pad_trailing(x, rank) for x in operands]]
+            )
             result = definition(*(map(dtypes.widen, lined_up) if widen else lined_up))
             weak = all(jax.typeof(operands[k]).weak_type for k in like)
             return dtypes.convert(result, operands[like[0]].dtype, weak=weak)
@@ -66,7 +69,7 @@ class Elementwise(Op):
         self, *operands: Column, implementation: Implementation, reuse: int | None = None
     ) -> list[Array]:
         """The op on every leaf. Results may take over the buffers of column `reuse`."""
-        shared = columns.from_leaves(columns.leaves(operands))
+        shared = columns.from_leaves(sharding.vary_together(columns.leaves(operands)))
         return self.bind(shared, implementation=implementation, reuse=reuse)
 
     # ---- Declaring derivatives ----
@@ -124,6 +127,14 @@ class Elementwise(Op):
             input_output_aliases=_aliases(operands, results, params["reuse"]),
         )
         return list(call(*columns.join(operands), shared=np.int64(shared)))
+
+    def on_shards(
+        self, operands: Sequence[Column], mesh: Any, results: Sequence[Aval], **params: Any
+    ) -> list[Array]:
+        alike = columns.from_leaves(sharding.shard_together(columns.leaves(operands)))
+        return sharding.map_shards(
+            functools.partial(self.with_kernel, **params), mesh, alike, results
+        )
 
     # ---- Rules ----
 
@@ -183,11 +194,11 @@ class Elementwise(Op):
             own = columns.take(operands, indices)
             parts = rule([cotangents[i] for i in indices], own, params["implementation"])
             if len(operands[position]) == 1:
-                sums = (shapes.sum_to(part, own[position][0].aval.shape) for part in parts)
+                sums = (shapes.sum_to(part, own[position][0].aval) for part in parts)
                 found[position] = [functools.reduce(operator.add, sums)]
             else:
                 for i, part in zip(indices, parts, strict=True):
-                    found[position][i] = shapes.sum_to(part, leaves[i][position].aval.shape)
+                    found[position][i] = shapes.sum_to(part, leaves[i][position].aval)
         return columns.join(found)
 
     def _batch(self, axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
@@ -195,7 +206,7 @@ class Elementwise(Op):
 
         def batch(dim: int | None, indices: list[int]) -> list[Array]:
             own = columns.take(operands, indices)
-            return self.bind([[vmap.place(*x, dim) for x in column] for column in own], **params)
+            return self.map(*([vmap.place(*x, dim) for x in column] for column in own), **params)
 
         result_dims = [vmap.result_dim(leaf) for leaf in columns.leaves(operands)]
         shared = [column[0] for column in operands if len(column) < len(result_dims)]

@@ -1,8 +1,7 @@
-"""What every primitive has: eager evaluation, result types, and the choice of a lowering."""
+"""What every primitive has: its registration, and the rules that ignore what it computes."""
 
 import abc
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +11,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jax_cwise._core import columns, dtypes, native
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core import columns, routes, sharding
 from jax_cwise._core.columns import Column
-
-Aval = Any  # A `jax.core.ShapedArray`, whose attributes differ between versions of JAX.
+from jax_cwise._core.routes import Route
+from jax_cwise._core.sharding import Aval
 
 
 class Op(abc.ABC):
@@ -33,12 +31,12 @@ class Op(abc.ABC):
         batching.fancy_primitive_batchers[primitive] = self._batch
         pe.dce_rules[primitive] = self._drop_unused_leaves
         pe.custom_partial_eval_rules[primitive] = self._partial_eval
-        mlir.register_lowering(primitive, self._lower_elsewhere)
-        mlir.register_lowering(primitive, self._lower_cuda, platform="cuda")
+        mlir.register_lowering(primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
     def bind(self, operands: Sequence[Column], **params: Any) -> list[Array]:
-        counts = columns.counts_of(operands)
-        return self.primitive.bind(*columns.join(operands), counts=counts, **params)
+        flat = [sharding.settled(self.name, x) for x in columns.join(operands)]
+        return self.primitive.bind(*flat, counts=columns.counts_of(operands), **params)
 
     @abc.abstractmethod
     def with_jnp(self, operands: Sequence[Column], **params: Any) -> list[Array]:
@@ -47,6 +45,12 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def with_kernel(self, operands: Sequence[Column], **params: Any) -> list[Array]:
         """The results, from a custom call."""
+
+    @abc.abstractmethod
+    def on_shards(
+        self, operands: Sequence[Column], mesh: Any, results: Sequence[Aval], **params: Any
+    ) -> list[Array]:
+        """The results, from a custom call on each device of an Explicit mesh."""
 
     @abc.abstractmethod
     def _abstract_eval(self, *avals: Aval, **params: Any) -> list[Aval]: ...
@@ -89,63 +93,21 @@ class Op(abc.ABC):
         known = [all(trace.to_jaxpr_tracer(x).is_known() for x in leaf) for leaf in leaves]
         return columns.by_group(known, process)
 
-    def _lower_elsewhere(self, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        if params["implementation"] == "cuda":
-            platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
-            raise self._no_kernel(f"the program is lowered for {platforms}, not an NVIDIA GPU.")
-        return _lower(self.with_jnp, ctx, *args, **params)
+    def _lower(self, on_gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+        counts = params.pop("counts")
+        route = routes.choose(self.name, ctx, params.pop("implementation"), on_gpu)
 
-    def _lower_cuda(self, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        use_kernel = self._uses_kernel(ctx, params["implementation"])
-        return _lower(self.with_kernel if use_kernel else self.with_jnp, ctx, *args, **params)
+        def compute(*flat: Array) -> list[Array]:
+            operands = columns.split(flat, counts)
+            if route is Route.KERNEL_PER_SHARD:
+                return self.on_shards(
+                    operands, sharding.mesh_of(ctx.avals_in), ctx.avals_out, **params
+                )
+            return (self.with_kernel if route is Route.KERNEL else self.with_jnp)(
+                operands, **params
+            )
 
-    def _uses_kernel(self, ctx: mlir.LoweringRuleContext, implementation: Implementation) -> bool:
-        if implementation == "xla":
-            return False
-        if implementation is None and ctx.module_context.lowering_parameters.for_export:
-            return False  # The artifact should not need this package.
-        unsuited = _why_unsuited(ctx)
-        reason = unsuited or native.load()
-        if reason and implementation == "cuda":
-            raise self._no_kernel(reason)
-        if reason and not unsuited:
-            _warn_once(reason)
-        return reason is None
-
-    def _no_kernel(self, reason: str) -> Exception:
-        return RuntimeError(
-            f"jax_cwise cannot run {self.name} with implementation='cuda': {reason}"
-        )
-
-
-def _why_unsuited(ctx: mlir.LoweringRuleContext) -> str | None:
-    """Why kernels cannot serve this call, wherever they are installed."""
-    avals: Sequence[Aval] = ctx.avals_in
-    for aval in avals:
-        if dtypes.is_packed(aval.dtype):
-            return f"{aval.dtype} packs several elements in a byte, which kernels do not read."
-    if getattr(ctx.module_context.axis_context, "num_devices", None) != 1:
-        return "the program spans several devices, and a kernel would gather its operands."
-    return None
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"jax_cwise is using its jnp lowering on the GPU: {reason}", stacklevel=1)
-
-
-def _lower(
-    compute: Callable[..., list[Array]],
-    ctx: mlir.LoweringRuleContext,
-    *args: Any,
-    counts: tuple[int, ...],
-    implementation: Implementation,
-    **params: Any,
-) -> Any:
-    def traced(*flat: Array) -> list[Array]:
-        return compute(columns.split(flat, counts), **params)
-
-    return mlir.lower_fun(traced, multiple_results=True)(ctx, *args)
+        return mlir.lower_fun(compute, multiple_results=True)(ctx, *args)
 
 
 def result_types(function: Callable[..., Array], leaves: Sequence[tuple[Aval, ...]]) -> list[Aval]:

@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad, batching
 
-from jax_cwise._core import columns, dtypes, native
+from jax_cwise._core import columns, dtypes, native, shapes, sharding
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.columns import Column
 from jax_cwise._core.compat import inline_jit
-from jax_cwise._core.op import Aval, Op, is_zero, result_types, zero_tangent
+from jax_cwise._core.op import Op, is_zero, result_types, zero_tangent
+from jax_cwise._core.sharding import Aval
 
 # rule(tangents, operands, **params) -> the results' tangents
 TangentRule = Callable[..., list[Array]]
@@ -64,11 +65,17 @@ class Reduction(Op):
         """One sum for each leaf, or one for all. A sum keeps the `kept` leading axes."""
         params = dict(dtype=dtype, implementation=implementation, kept=kept, per_leaf=per_leaf)
 
-        def reduce(_: np.dtype, indices: list[int]) -> list[Array]:
-            return self.bind(columns.take(operands, indices), **params)
+        leaves = sharding.vary_together(columns.leaves(operands))
 
-        # A call has one accumulator.
-        keys = [_accumulator(x.dtype, dtype) for x in operands[0]]
+        def reduce(_: Any, indices: list[int]) -> list[Array]:
+            return self.bind(list(zip(*(leaves[i] for i in indices), strict=True)), **params)
+
+        def key(x: Array) -> Any:
+            """A call has one accumulator, and adds up only sums of one type."""
+            spread = sharding.varying(x), sharding.spec_of(jax.typeof(x))[:kept]
+            return _accumulator(x.dtype, dtype), None if per_leaf else spread
+
+        keys = [key(leaf[0]) for leaf in leaves]
         if per_leaf:
             return columns.by_group(keys, reduce)
         return [_add([reduce(*group)[0] for group in columns.groups(keys).items()])]
@@ -91,6 +98,40 @@ class Reduction(Op):
         scratch = jax.ShapeDtypeStruct((partials,), _accumulator(leaves[0].dtype, dtype))
         call = jax.ffi.ffi_call(native.target_name(self.name), [*results, scratch])
         return list(call(*columns.join(operands))[:-1])
+
+    def on_shards(
+        self, operands: Sequence[Column], mesh: Any, results: Sequence[Aval], **params: Any
+    ) -> list[Array]:
+        alike = list(zip(*sharding.shard_together(columns.leaves(operands)), strict=True))
+        specs = [sharding.spec_of(jax.typeof(x))[params["kept"] :] for x in alike[0]]
+        on_shard = functools.partial(self._on_shard, list(map(sharding.mesh_axes, specs)), **params)
+        return sharding.map_shards(on_shard, mesh, alike, results)
+
+    def _on_shard(
+        self, split_over: list[tuple[Any, ...]], operands: Sequence[Column], **params: Any
+    ) -> list[Array]:
+        """One device's part. `split_over` has the mesh axes that split each leaf's summed axes."""
+        dtype = params["dtype"]
+        # Shards' sums are added before they are rounded.
+        wide = dtype if dtype == np.bool_ else _accumulator(operands[0][0].dtype, dtype)
+        keys = [frozenset(axes) for axes in split_over]
+
+        def shard_sums(indices: list[int]) -> list[Array]:
+            return self.with_kernel(columns.take(operands, indices), **{**params, "dtype": wide})
+
+        if params["per_leaf"]:
+            sums = columns.by_group(keys, lambda _, own: psum(shard_sums(own), split_over[own[0]]))
+        else:
+            # One all-reduce serves all leaves if only one replica of each takes part.
+            axes = tuple(dict.fromkeys(columns.join(split_over)))
+            parts = [
+                _on_first_replica(
+                    shard_sums(indices)[0], [name for name in axes if name not in own]
+                )
+                for own, indices in columns.groups(keys).items()
+            ]
+            sums = psum([_add(parts)], axes)
+        return [dtypes.convert(x, dtype) for x in sums]
 
     # ---- Rules ----
 
@@ -131,7 +172,7 @@ class Reduction(Op):
                 own_cotangents, *own = columns.take([cotangents, *operands], indices)
                 parts = rule(own_cotangents, own, params["implementation"])
                 for i, part in zip(indices, parts, strict=True):
-                    found[position][i] = part
+                    found[position][i] = shapes.sum_to(part, operands[position][i].aval)
         return columns.join(found)
 
     def _batch(self, axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
@@ -143,7 +184,7 @@ class Reduction(Op):
         def reduce(batched: bool, indices: list[int]) -> list[Array]:
             own = columns.take(operands, indices)
             arrays = [[to_front(x, dim) if batched else x for x, dim in column] for column in own]
-            return self.bind(arrays, **{**params, "kept": params["kept"] + batched})
+            return self(*arrays, **{**params, "kept": params["kept"] + batched})
 
         batched = [any(dim is not None for _, dim in leaf) for leaf in columns.leaves(operands)]
         if params["per_leaf"]:
@@ -152,6 +193,26 @@ class Reduction(Op):
         if True not in sums:
             return [sums[False]], [None]
         return [_add([x if key else x[None] for key, x in sums.items()])], [0]
+
+
+def psum(sums: Sequence[Array], axes: tuple[Any, ...]) -> list[Array]:
+    """Combines results of a reduction across mapped axes, in one all-reduce."""
+    if not axes:
+        return list(sums)
+    flat = jnp.concatenate([x.ravel() for x in sums])
+    flat = (
+        lax.psum((~flat).astype(np.int32), axes) == 0
+        if flat.dtype == bool
+        else lax.psum(flat, axes)
+    )
+    parts = lax.split(flat, [x.size for x in sums])
+    return [part.reshape(x.shape) for part, x in zip(parts, sums, strict=True)]
+
+
+def _on_first_replica(x: Array, axes: Sequence[Any]) -> Array:
+    if not axes or x.dtype == bool:  # A repeated "and" changes nothing.
+        return x
+    return jnp.where(lax.axis_index(tuple(axes)) == 0, x, 0)
 
 
 def _accumulator(operand: np.dtype, result: np.dtype) -> np.dtype:

@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cwise._core import sharding
+
 Shape = tuple[Any, ...]  # Sizes may be symbolic.
 
 
@@ -48,12 +50,16 @@ def pad_leading(x: Array, rank: int) -> Array:
 
 
 def broadcast_to(x: Array, aval: Any) -> Array:
-    """An operand of ours, written out in the shape of an array of type `aval`."""
-    return jnp.broadcast_to(pad_trailing(x, aval.ndim), aval.shape)
+    """An operand of ours, written out in the shape and sharding of an array of type `aval`."""
+    if x.shape == aval.shape:
+        return sharding.reshard_like(x, aval)
+    wanted = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jnp.broadcast_to(pad_trailing(x, aval.ndim), aval.shape, out_sharding=wanted)
 
 
-def sum_to(x: Array, shape: Shape) -> Array:
-    """The transpose of broadcasting from `shape`."""
-    own = padded(shape, x.ndim)
+def sum_to(x: Array, aval: Any) -> Array:
+    """The transpose of broadcasting from an array of type `aval`."""
+    own = padded(aval.shape, x.ndim)
     axes = tuple(axis for axis, size in enumerate(x.shape) if own[axis] != size)
-    return (jnp.sum(x, axes, keepdims=True) if axes else x).reshape(shape)
+    total = jnp.sum(x, axes, keepdims=True) if axes else x
+    return sharding.reshard_like(total.reshape(aval.shape), aval)

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax_cwise._core import arguments, columns, dtypes
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.compat import inline_jit
-from jax_cwise._core.reduction import Reduction
+from jax_cwise._core.reduction import Reduction, psum
+from jax_cwise._core.sharding import varying
 from jax_cwise._ops.all_finite import all_finite_op
 from jax_cwise._ops.l2_loss import l2_loss_op
 from jax_cwise._ops.norm import norm_op
@@ -141,21 +142,17 @@ def _reduce(
     """A result for each leaf or one for all. `empty` is that of no elements, or of a None."""
     names = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
     # Types track only the manual axes of a `shard_map` with `check_vma`.
-    tracked = {name for name in names if name in _varying(lax.axis_index(name))}
+    tracked = {name for name in names if name in varying(lax.axis_index(name))}
 
     def axes_of(x: Array) -> tuple[Hashable, ...]:
-        return tuple(name for name in names if name not in tracked or name in _varying(x))
+        return tuple(name for name in names if name not in tracked or name in varying(x))
 
     def reduce(axes: tuple[Hashable, ...] | None, indices: list[int]) -> list[Array]:
         if axes is None:
             return [jnp.asarray(empty)] * len(indices)
         own = [x for i in indices if (x := arrays[i]) is not None]
         results = op(own, dtype=empty.dtype, per_leaf=per_leaf, implementation=implementation)
-        if not axes:
-            return results
-        if empty.dtype == bool:
-            return [n == 0 for n in lax.psum([(~ok).astype(np.int32) for ok in results], axes)]
-        return lax.psum(results, axes)
+        return psum(results, axes)
 
     keys = [None if x is None else axes_of(x) for x in arrays]
     if per_leaf:
@@ -163,7 +160,3 @@ def _reduce(
     totals = [reduce(*group)[0] for group in columns.groups(keys).items() if group[0] is not None]
     combine = operator.and_ if empty.dtype == bool else operator.add
     return [functools.reduce(combine, totals or [jnp.asarray(empty)])]
-
-
-def _varying(x: Array) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying

@@ -1,0 +1,82 @@
+"""Whether a call runs in a kernel, and if so on whole arrays or on each shard."""
+
+import enum
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.interpreters import mlir
+from jax.sharding import AxisType
+
+from jax_cwise._core import dtypes, native, sharding
+from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.sharding import Aval
+
+
+class Route(enum.Enum):
+    JNP = enum.auto()
+    KERNEL = enum.auto()
+    KERNEL_PER_SHARD = enum.auto()
+
+
+def choose(
+    name: str,
+    ctx: mlir.LoweringRuleContext,
+    implementation: Implementation,
+    on_gpu: bool,
+    why_unavailable: Callable[[], str | None] = native.load,
+) -> Route:
+    """The route for one call. Raises if `implementation="cuda"` cannot be had."""
+    if implementation == "xla":
+        return Route.JNP
+    if implementation is None and ctx.module_context.lowering_parameters.for_export:
+        return Route.JNP  # The artifact should not need this package.
+    unsuited = _why_unsuited(ctx, on_gpu)
+    reason = unsuited or why_unavailable()
+    if reason is None:
+        return Route.KERNEL if _sees_whole_arrays(ctx) else Route.KERNEL_PER_SHARD
+    if implementation == "cuda":
+        raise RuntimeError(f"jax_cwise cannot run {name} with implementation='cuda': {reason}")
+    if not unsuited:
+        _warn_once(reason)
+    return Route.JNP
+
+
+def _sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will leave the call's arrays unpartitioned."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        mesh = sharding.mesh_of(ctx.avals_in)
+        manual = {*context.manual_axes, *(mesh.manual_axes if mesh else ())}
+        return all(size == 1 or name in manual for name, size in context.mesh.shape.items())
+    return context.num_devices == 1
+
+
+def _why_unsuited(ctx: mlir.LoweringRuleContext, on_gpu: bool) -> str | None:
+    """Why kernels cannot serve this call, wherever they are installed."""
+    if not on_gpu:
+        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+        return f"the program is lowered for {platforms}, not an NVIDIA GPU."
+    avals: Sequence[Aval] = ctx.avals_in
+    for aval in avals:
+        if dtypes.is_packed(aval.dtype):
+            return f"{aval.dtype} packs several elements in a byte, which kernels do not read."
+    if _sees_whole_arrays(ctx):
+        return None
+    mesh = sharding.mesh_of(avals)
+    if mesh is None or (AxisType.Auto in _types_of_split_axes(mesh)):
+        return (
+            "the program spans several devices and leaves the sharding to XLA, which would gather "
+            "a kernel's operands. Use a mesh of Explicit axes, or call it inside jax.shard_map."
+        )
+    return None
+
+
+def _types_of_split_axes(mesh: Any) -> set[AxisType]:
+    return {kind for kind, size in zip(mesh.axis_types, mesh.axis_sizes, strict=True) if size > 1}
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"jax_cwise is using its jnp lowering on the GPU: {reason}", stacklevel=1)
