@@ -44,6 +44,7 @@ class Result:
     runs: dict[str, list[float]]
     targets: dict[str, float]
     unit: str = "us"
+    facts: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def median(self, contender: str) -> float:
         return statistics.median(self.runs[contender])
@@ -88,11 +89,16 @@ def _samples(case: Case, *inputs: Any) -> list[jax.Array]:
 
 def _measure_compilation(case: Case, inputs: Sequence[Any]) -> Result:
     timing.await_compilers()
-    steps = {"ours": case.ours, **case.peers}
-    runs = {
-        name: [timing.compile_seconds(step, inputs, case.carried)] for name, step in steps.items()
-    }
-    return Result(case.name, runs, case.targets, "s")
+    runs, facts = {}, {}
+    for name, step in {"ours": case.ours, **case.peers}.items():
+        seconds, compiled = timing.first_call(step, inputs, case.carried)
+        runs[name] = [seconds]
+        if case.carried:
+            memory = compiled.memory_analysis()
+            beyond_inputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            facts[f"bytes beyond the inputs, {name}"] = beyond_inputs + memory.temp_size_in_bytes
+            facts[f"launches, {name}"] = timing.count_launches(compiled, inputs)
+    return Result(case.name, runs, case.targets, "s", facts)
 
 
 def prepare(case: Case) -> Callable[[], Result]:

@@ -35,6 +35,9 @@ MODELS: dict[str, Shapes] = {
     "ResNet-50": _resnet50(),
     "LoRA": [(4096, 16), (16, 4096), (16, 1024), (11008, 16)] * 112,
 }
+OTHERS: dict[str, Shapes] = {
+    "four huge leaves": [(8192, 4096), (4096, 8192), (32000, 1024), (2**25,)]
+}
 
 
 def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -46,7 +49,7 @@ def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.nd
 @functools.lru_cache(maxsize=8)
 def parameters(model: str, dtype: str = "float32", seed: int = 0) -> list[jax.Array]:
     rng = np.random.default_rng(seed)
-    return jax.device_put([_draw(rng, shape, dtype) for shape in MODELS[model]])
+    return jax.device_put([_draw(rng, shape, dtype) for shape in (MODELS | OTHERS)[model]])
 
 
 @functools.lru_cache(maxsize=4)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import datetime
 import importlib.metadata
+import itertools
 import json
 import os
 import pathlib
@@ -12,11 +13,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import array_cases
+import fuse_cases
 import jax
 import tree_cases
 from case import Case, Result, prepare
 
 BATCH = 8  # Cases that compile side by side.
+
+
+def gpu_cases() -> Iterator[Case]:
+    yield from itertools.chain(array_cases.on_gpu(), tree_cases.on_gpu(), fuse_cases.on_gpu())
+    yield from itertools.chain(tree_cases.compile_times(), fuse_cases.first_calls())
 
 
 def measure(cases: Sequence[Case]) -> Iterator[Result]:
@@ -40,8 +47,9 @@ def describe(result: Result) -> str:
         for peer in result.runs
         if peer != "ours"
     ]
+    facts = "".join(f" | {name}: {value}" for name, value in result.facts.items())
     ours = f"{result.median('ours'):.4g} {result.unit}"
-    return f"{result.name}: {ours} | {' | '.join(peers)} | spread {result.spread():.0%}"
+    return f"{result.name}: {ours} | {' | '.join(peers)} | spread {result.spread():.0%}{facts}"
 
 
 def main() -> None:
@@ -52,7 +60,7 @@ def main() -> None:
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
     on_gpu = jax.default_backend() == "gpu"
-    cases = [*array_cases.on_gpu(), *tree_cases.on_gpu()] if on_gpu else array_cases.on_cpu()
+    cases = gpu_cases() if on_gpu else array_cases.on_cpu()
     chosen = [case for case in cases if re.search(options.filter, case.name)]
     if not chosen:
         parser.error(f"no case matches {options.filter!r}")

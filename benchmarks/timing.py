@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import functools
+import pathlib
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jax_cwise._fuse import nvrtc
 
 Step = Callable[..., Any]
 Timer = Callable[[], float]  # Runs once, and returns microseconds per step.
@@ -78,12 +82,25 @@ def eager_timer(step: Step, inputs: Sequence[Any], steps: int) -> Timer:
     return timer
 
 
-def compile_seconds(step: Step, inputs: Sequence[Any], donated: int) -> float:
-    """The time to trace and compile a step with nothing cached."""
+def first_call(step: Step, inputs: Sequence[Any], donated: int) -> tuple[float, Any]:
+    """The seconds that tracing and compiling a step take with nothing cached, and the program."""
     jax.clear_caches()
+    nvrtc.compile_source.cache_clear()
     start = time.perf_counter()
-    jax.jit(step, donate_argnums=range(donated)).lower(*inputs).compile()
-    return time.perf_counter() - start
+    compiled = jax.jit(step, donate_argnums=range(donated)).lower(*inputs).compile()
+    return time.perf_counter() - start, compiled
+
+
+def count_launches(compiled: Any, inputs: Sequence[Any]) -> int:
+    """The kernels and copies that the profiler sees on the GPU in one call."""
+    args = jax.block_until_ready(jax.device_put(inputs, may_alias=False))
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready(compiled(*args))
+        (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        planes = jax.profiler.ProfileData.from_file(str(file)).planes
+        lines = [line for plane in planes if "GPU" in plane.name for line in plane.lines]
+        return sum(len(list(line.events)) for line in lines if line.name.startswith("Stream"))
 
 
 def torch_timer(prepare: Step, inputs: Sequence[Any], steps: int) -> Timer:

@@ -180,4 +180,3 @@ def on_gpu() -> Iterator[Case]:
             yield from clipping(model, dtype)
     yield from resets()
     yield from map(skipped_step, MODELS)
-    yield from compile_times()

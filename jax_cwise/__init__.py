@@ -1,6 +1,7 @@
 """Coefficient-wise JAX primitives, with CUDA kernels and full derivative rules."""
 
 from jax_cwise import optax, tree
+from jax_cwise._fuse.api import fuse
 from jax_cwise._ops.activation_grads import (
     inv_grad,
     reciprocal_grad,
@@ -16,6 +17,7 @@ from jax_cwise._ops.select import select
 
 __all__ = [
     "clip",
+    "fuse",
     "inv",
     "inv_grad",
     "l2_loss",

@@ -35,18 +35,15 @@ CWISE_DTYPE(std::uint8_t, U8);
 CWISE_DTYPE(std::uint16_t, U16);
 CWISE_DTYPE(std::uint32_t, U32);
 CWISE_DTYPE(std::uint64_t, U64);
-CWISE_DTYPE(__half, F16);
-CWISE_DTYPE(__nv_bfloat16, BF16);
+CWISE_DTYPE(Half, F16);
+CWISE_DTYPE(BFloat16, BF16);
 CWISE_DTYPE(float, F32);
 CWISE_DTYPE(double, F64);
 CWISE_DTYPE(Complex<float>, C64);
 CWISE_DTYPE(Complex<double>, C128);
 #undef CWISE_DTYPE
 
-template <class... T>
-struct Types {};
-
-using Floats = Types<__half, __nv_bfloat16, float, double>;
+using Floats = Types<Half, BFloat16, float, double>;
 using Complexes = Types<Complex<float>, Complex<double>>;
 using SignedIntegers = Types<std::int8_t, std::int16_t, std::int32_t, std::int64_t>;
 using UnsignedIntegers = Types<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>;
@@ -91,8 +88,9 @@ template <class Loop, int Capacity>
 Entry MakeEntry() {
   using Leaves = Table<typename Loop::Leaf, Capacity>;
   static_assert(sizeof(Leaves) <= kMaxArgumentBytes);
+  static_assert(offsetof(Leaves, leaves) == LeavesOffset(Capacity));
   return {reinterpret_cast<const void*>(Run<Loop, Leaves>), Loop::kThreads, Capacity,
-          offsetof(Leaves, leaves)};
+          LeavesOffset(Capacity)};
 }
 
 // Outside a CUDA graph a launch copies the whole table, a microsecond for each 4 KB.

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 
+#include "device/table.h"
 #include "host/op.h"
 
 namespace nb = nanobind;
@@ -12,7 +13,20 @@ NB_MODULE(_kernels, module) {
   for (const cwise::Op* op : cwise::Ops()) {
     handlers[op->name.c_str()] = nb::capsule(reinterpret_cast<void*>(op->handler));
   }
+  nb::dict stages;
+  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(cwise::InitializeFused));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(cwise::ExecuteFused));
+  handlers["fuse"] = stages;
   module.attr("handlers") = handlers;
+
+  // NVRTC gets the very headers that the handlers were compiled with.
+  nb::dict headers;
+#define CWISE_HEADER(name, text) headers[name] = text;
+#include "device_headers.inc"
+  module.attr("headers") = headers;
+  module.attr("fused_limits") =
+      nb::make_tuple(cwise::kFusedThreads, cwise::kMaxArgumentBytes - sizeof(cwise::FusedExtras));
+
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("cuda_version") = CUDART_VERSION;
   module.attr("architectures") = CWISE_ARCHITECTURES;

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 
@@ -52,6 +53,26 @@ def ops(implementation):
     from helpers import Bound
 
     return Bound(implementation)
+
+
+@pytest.fixture
+def kernel_calls():
+    """Lowers as for a GPU, with stand-ins for the kernels. Lists the calls made to them."""
+    import stand_ins
+
+    with stand_ins.installed() as calls:
+        yield calls
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def fuse(request):
+    """`fuse`, made to rewrite its function: for real kernels, and for their stand-ins."""
+    import jax_cwise
+
+    if request.param == "stand-in":
+        request.getfixturevalue("kernel_calls")
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield functools.partial(jax_cwise.fuse, implementation="cuda")
 
 
 @pytest.fixture

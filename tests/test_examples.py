@@ -19,6 +19,7 @@ EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
         ("demo", "limit: fitted"),
         ("mixed_precision", "match plain JAX"),
         ("auto_reset", "match plain JAX"),
+        ("transformer", "match plain JAX"),
     ],
 )
 def test_example(name, says):

@@ -107,8 +107,9 @@ import sys, jax, jax_cwise as cwise, numpy as np
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.monitoring.register_event_listener(lambda event, **_: print(event))
-f = jax.jit(lambda t: cwise.tree.clip_by_global_norm(t, 5.0, implementation=sys.argv[2]))
-print(*f([np.float32(6), np.float32(8)])[0])
+halve = cwise.fuse(lambda t: [x / 2 for x in t], implementation=sys.argv[2])
+f = jax.jit(lambda t: cwise.tree.clip_by_global_norm(halve(t), 5.0, implementation=sys.argv[2]))
+print(*[x.item() for x in f([np.float32([12]), np.float32([16])])[0]])
 """
 
 

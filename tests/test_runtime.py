@@ -51,13 +51,17 @@ def test_needs_next_to_no_memory(name):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
-def test_clean_under_compute_sanitizer(tool):
+def test_clean_under_compute_sanitizer(tool, tmp_path):
     # XLA's pool would hide a stray access inside one large allocation.
     env = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     env["XLA_FLAGS"] = "--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    if tool != "initcheck":  # That one has to see what XLA's kernels write.
+    if tool == "initcheck":  # It has to see what XLA's kernels write. Checking copies crashes it.
+        command += ["--check-api-memory-access", "no"]
+    else:
         command += ["--kernel-name", "kns=cwise"]
     command += ["--report-api-errors", "no", sys.executable, workload.__file__]
-    run = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert run.returncode == 0 and "workload ran" in run.stdout, run.stdout + run.stderr
+    log = tmp_path / "log"  # Not a pipe, which a crash of the tool would leave open.
+    with log.open("w") as output:
+        run = subprocess.run(command, env=env, stdout=output, stderr=output, timeout=600)
+    assert run.returncode == 0 and "workload ran" in log.read_text(), log.read_text()

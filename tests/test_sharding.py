@@ -11,33 +11,11 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, make_mesh, put
 
-from jax_cwise._core import routes
-from jax_cwise._core.elementwise import Elementwise
-from jax_cwise._core.reduction import Reduction
-
 
 @pytest.fixture(autouse=True)
 def on_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
-
-
-@pytest.fixture
-def kernel_calls(monkeypatch):
-    """Lowers as for a GPU, with each op's jnp definition in its kernel's place."""
-    calls = []
-
-    def with_kernel(self, operands, **params):
-        calls.append((self.name, [x.shape for column in operands for x in column]))
-        return self.with_jnp(operands, **params)
-
-    choose = routes.choose
-    monkeypatch.setattr(routes, "choose", lambda *args: choose(*args[:3], True, lambda: None))
-    monkeypatch.setattr(Elementwise, "with_kernel", with_kernel)
-    monkeypatch.setattr(Reduction, "with_kernel", with_kernel)
-    jax.clear_caches()
-    yield calls
-    jax.clear_caches()
 
 
 def norm(tree):

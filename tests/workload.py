@@ -4,6 +4,8 @@ import jax
 import numpy as np
 from helpers import Bound, assert_trees_close, random
 
+import jax_cwise as cwise
+
 
 def arrays(seed):
     rng = np.random.default_rng(seed)
@@ -28,7 +30,12 @@ def program(ops, arrays):
     results += [ops.tree.select(np.array([True, False, True]), xs, ys, reuse="y")]
     results += [ops.tree.clip(xs, 0, 1), ops.tree.clip_by_global_norm(floats, 100.0, reuse="tree")]
     results += [jax.vmap(ops.tree.all_finite)(floats), ops.tree.norm(floats, per_leaf=True)]
-    return results
+
+    def normalise(tree):
+        return [x / (1 + abs(x).max()) for x in tree], [(x > 0).sum() for x in tree]
+
+    twins = [x[i].astype("f4") for x in floats for i in range(3)]
+    return [*results, cwise.fuse(normalise, reuse="tree", implementation=ops.implementation)(twins)]
 
 
 def compiled(implementation, **options):

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax import Array
@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jax_cwise._core import columns, routes, sharding
+from jax_cwise._core import columns, dtypes, routes, sharding
 from jax_cwise._core.columns import Column
 from jax_cwise._core.routes import Route
 from jax_cwise._core.sharding import Aval
@@ -20,9 +20,12 @@ from jax_cwise._core.sharding import Aval
 class Op(abc.ABC):
     """A primitive over columns of leaves, with a jnp definition and a CUDA kernel."""
 
+    _by_primitive: ClassVar[dict[Primitive, "Op"]] = {}
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.primitive = primitive = Primitive(f"cwise_{name}")
+        self._by_primitive[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -33,6 +36,10 @@ class Op(abc.ABC):
         pe.custom_partial_eval_rules[primitive] = self._partial_eval
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
+
+    @classmethod
+    def of(cls, primitive: Primitive) -> "Op | None":
+        return cls._by_primitive.get(primitive)
 
     def bind(self, operands: Sequence[Column], **params: Any) -> list[Array]:
         flat = [sharding.settled(self.name, x) for x in columns.join(operands)]
@@ -95,7 +102,11 @@ class Op(abc.ABC):
 
     def _lower(self, on_gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         counts = params.pop("counts")
-        route = routes.choose(self.name, ctx, params.pop("implementation"), on_gpu)
+        avals: Sequence[Aval] = ctx.avals_in
+        packed = next((aval.dtype for aval in avals if dtypes.is_packed(aval.dtype)), None)
+        unsuited = None if packed is None else f"{packed} packs several elements in a byte."
+        implementation = params.pop("implementation")
+        route = routes.choose(self.name, ctx, implementation, on_gpu, unsuited=unsuited)
 
         def compute(*flat: Array) -> list[Array]:
             operands = columns.split(flat, counts)

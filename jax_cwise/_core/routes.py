@@ -9,7 +9,7 @@ from typing import Any
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from jax_cwise._core import dtypes, native, sharding
+from jax_cwise._core import native, sharding
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.sharding import Aval
 
@@ -26,13 +26,17 @@ def choose(
     implementation: Implementation,
     on_gpu: bool,
     why_unavailable: Callable[[], str | None] = native.load,
+    unsuited: str | None = None,
 ) -> Route:
-    """The route for one call. Raises if `implementation="cuda"` cannot be had."""
+    """The route for one call. Raises if `implementation="cuda"` cannot be had.
+
+    `unsuited` is the caller's own reason, if any, why no kernel could serve the call.
+    """
     if implementation == "xla":
         return Route.JNP
     if implementation is None and ctx.module_context.lowering_parameters.for_export:
         return Route.JNP  # The artifact should not need this package.
-    unsuited = _why_unsuited(ctx, on_gpu)
+    unsuited = _why_unsuited(ctx, on_gpu) or unsuited
     reason = unsuited or why_unavailable()
     if reason is None:
         return Route.KERNEL if _sees_whole_arrays(ctx) else Route.KERNEL_PER_SHARD
@@ -41,6 +45,14 @@ def choose(
     if not unsuited:
         _warn_once(reason)
     return Route.JNP
+
+
+def capability(ctx: mlir.LoweringRuleContext) -> int | None:
+    """The compute capability, such as 90, of the GPU that will run the program, if it is known."""
+    backend = ctx.module_context.backend
+    if backend is None or ctx.module_context.lowering_parameters.for_export:
+        return None
+    return native.capability(backend.local_devices()[0])
 
 
 def _sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
@@ -59,9 +71,6 @@ def _why_unsuited(ctx: mlir.LoweringRuleContext, on_gpu: bool) -> str | None:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         return f"the program is lowered for {platforms}, not an NVIDIA GPU."
     avals: Sequence[Aval] = ctx.avals_in
-    for aval in avals:
-        if dtypes.is_packed(aval.dtype):
-            return f"{aval.dtype} packs several elements in a byte, which kernels do not read."
     if _sees_whole_arrays(ctx):
         return None
     mesh = sharding.mesh_of(avals)

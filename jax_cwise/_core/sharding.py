@@ -50,6 +50,13 @@ def settled(function: str, x: Array) -> Array:
     return jax.reshard(x, NamedSharding(aval.sharding.mesh, PartitionSpec(*spec_of(aval))))
 
 
+def vary_like(x: Array, aval: Aval) -> Array:
+    """`x`, varying over the manual axes that the type `aval` does."""
+    missing = aval.manual_axis_type.varying - varying(x)
+    in_order = tuple(name for name in aval.sharding.mesh.axis_names if name in missing)
+    return lax.pcast(x, in_order, to="varying") if missing else x
+
+
 def vary_together(leaves: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
     """Makes the operands of each leaf vary over the same manual axes.
 

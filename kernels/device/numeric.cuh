@@ -1,18 +1,9 @@
 // The types that functors compute in.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "half.cuh"
 
 namespace cwise {
-
-// Half precision is computed in float and rounded once, by the loops.
-template <class T>
-__device__ T Widen(T x) {
-  return x;
-}
-__device__ inline float Widen(__half x) { return __half2float(x); }
-__device__ inline float Widen(__nv_bfloat16 x) { return __bfloat162float(x); }
 
 // Textbook arithmetic, as in XLA. libcu++'s complex type recovers infinities
 // from a NaN product, and so would disagree with the jnp lowering.

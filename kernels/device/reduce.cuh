@@ -3,40 +3,40 @@
 #pragma once
 
 #include "chunks.cuh"
-#include "numeric.cuh"
+#include "half.cuh"
 #include "table.h"
 #include "vector.cuh"
 
 namespace cwise {
 
-// The sum over a team of adjacent threads, in the team's first thread. Every
-// thread of the block must call it.
-template <class Sum>
-__device__ Sum TeamSum(Sum sum, unsigned team) {
+// The values of a team of adjacent threads combined, in the team's first thread.
+// Every thread of the block must call it.
+template <class T, class Combine>
+__device__ T TeamFold(T value, unsigned team, Combine combine) {
   for (unsigned distance = min(team, kWarpSize) / 2; distance > 0; distance /= 2) {
-    sum += __shfl_xor_sync(~0u, sum, distance);
+    value = combine(value, T(__shfl_xor_sync(~0u, +value, distance)));
   }
   if (team > kWarpSize) {
-    __shared__ Sum warp_sums[kReduceThreads / kWarpSize];
+    __shared__ T warp_values[kReduceThreads / kWarpSize];
     const unsigned warp = threadIdx.x / kWarpSize;
-    if (threadIdx.x % kWarpSize == 0) warp_sums[warp] = sum;
+    if (threadIdx.x % kWarpSize == 0) warp_values[warp] = value;
     __syncthreads();
     if ((threadIdx.x & (team - 1)) == 0) {
 #pragma unroll 1
-      for (unsigned w = 1; w < team / kWarpSize; ++w) sum += warp_sums[warp + w];
+      for (unsigned w = 1; w < team / kWarpSize; ++w) value = combine(value, warp_values[warp + w]);
     }
   }
-  return sum;
+  return value;
 }
 
 template <class Sum>
 __device__ void WriteSum(void* sums, Index i, SumFormat format, Sum sum) {
   switch (format) {
     case SumFormat::kF16:
-      static_cast<__half*>(sums)[i] = __half(sum);
+      static_cast<Half*>(sums)[i] = Half(sum);
       break;
     case SumFormat::kBF16:
-      static_cast<__nv_bfloat16*>(sums)[i] = __nv_bfloat16(sum);
+      static_cast<BFloat16*>(sums)[i] = BFloat16(sum);
       break;
     case SumFormat::kF32:
       static_cast<float*>(sums)[i] = sum;
@@ -82,7 +82,7 @@ class ReduceLoop<Op, Sum(T, Same...)> {
 
     Sum sum =
         MemberSum(leaf, row * job.cols + column, length, member, team, PositionsUpTo<kArity>());
-    sum = TeamSum(sum, team);
+    sum = TeamFold(sum, team, [](Sum a, Sum b) { return a + b; });
     if (member == 0 && row < job.rows) WriteSum(job.sums, row * job.stride + part, job.format, sum);
   }
 
@@ -104,7 +104,7 @@ class ReduceLoop<Op, Sum(T, Same...)> {
     // The elements before and after the whole vectors. The first is fetched alongside them.
     const unsigned edges = length - body;
     const auto read_edge = [&](int k, unsigned e) { return data[k][e < head ? e : e + body]; };
-    const T first_edge[] = {member < edges ? read_edge(K, member) : T(0)...};
+    const T first_edge[] = {member < edges ? read_edge(K, member) : T{}...};
 
     Sum sum = 0;
 #pragma unroll 1

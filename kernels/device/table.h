@@ -1,8 +1,8 @@
 // What the host tells a kernel. Everything travels as a kernel argument, so a
 // launch needs no copy to the device and survives CUDA graph capture.
 //
-// The headers in this folder include nothing but each other and CUDA's half
-// precision types, which keeps them quick to compile, under NVRTC too.
+// The headers in this folder include nothing but each other, which keeps them
+// quick to compile, and lets NVRTC compile them wherever it runs.
 #pragma once
 
 namespace cwise {
@@ -24,6 +24,14 @@ struct Table {
   unsigned starts[Capacity];  // The first chunk of each leaf.
   Leaf leaves[Capacity];
 };
+
+// Where a Table's leaves start.
+#ifdef __CUDACC__
+__host__ __device__
+#endif
+    constexpr Index LeavesOffset(Index capacity) {
+  return (12 + capacity * sizeof(unsigned) + 7) / 8 * 8;
+}
 
 // ---- The map and choose loops ----
 
@@ -75,6 +83,32 @@ template <int Arity>
 struct ReduceLeaf {
   Reduction reduction;
   const void* operands[Arity];
+};
+
+// ---- The fused loop ----
+
+constexpr int kFusedThreads = 128;
+constexpr int kMaxFusedScalars = 64;
+constexpr int kMaxFusedTotals = 16;
+
+struct FusedHead {
+  Index size;
+  Index index;  // Among the leaves of the call, which may take several launches.
+};
+
+template <int Arrays>
+struct FusedLeaf {
+  FusedHead head;
+  void* arrays[Arrays];  // The inputs, and then the outputs.
+};
+
+// What the leaves share.
+struct FusedExtras {
+  const void* scalars[kMaxFusedScalars];
+  Index per_leaf;  // A bit for each scalar that is an array, with a value for each leaf.
+  void* totals[kMaxFusedTotals];
+  Index* scratch;
+  bool finishing;  // The second launch, which combines the chunks' totals.
 };
 
 }  // namespace cwise

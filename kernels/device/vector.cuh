@@ -41,22 +41,37 @@ struct alignas(sizeof(T) * Lanes < kVectorBytes ? sizeof(T) * Lanes : kVectorByt
     return *reinterpret_cast<const Vector*>(address);
   }
 
-  __device__ void Store(T* address) const { *reinterpret_cast<Vector*>(address) = *this; }
+  // Spelled out, because the compiler splits some of these stores into words.
+  __device__ void Store(T* address) const {
+    const Index global = __cvta_generic_to_global(address);
+    if constexpr (kWords == 4) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
+    } else if constexpr (kWords == 2) {
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(words[0]), "r"(words[1])
+                   : "memory");
+    } else {
+      *reinterpret_cast<Vector*>(address) = *this;
+    }
+  }
 
   // The vector of element(0), element(1), ..., called in that order.
   template <class Element>
   static __device__ Vector Generate(Element element) {
     Vector vector = {};
 #pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane) {
-      const T value = element(lane);
-      if constexpr (kLanesPerWord > 1) {
-        vector.words[lane / kLanesPerWord] |= Word(BitCast<Bits>(value)) << Shift(lane);
-      } else {
-        memcpy(&vector.words[lane * kWords / Lanes], &value, sizeof(T));
-      }
-    }
+    for (int lane = 0; lane < Lanes; ++lane) vector.Set(lane, element(lane));
     return vector;
+  }
+
+  // The lane must still be zero.
+  __device__ void Set(int lane, T value) {
+    if constexpr (kLanesPerWord > 1) {
+      words[lane / kLanesPerWord] |= Word(BitCast<Bits>(value)) << Shift(lane);
+    } else {
+      memcpy(&words[lane * kWords / Lanes], &value, sizeof(T));
+    }
   }
 
   static __device__ Vector Splat(T value) {
@@ -89,9 +104,14 @@ struct alignas(sizeof(T) * Lanes < kVectorBytes ? sizeof(T) * Lanes : kVectorByt
   static __device__ int Shift(int lane) { return lane % kLanesPerWord * 8 * sizeof(T); }
 };
 
+template <class... T>
+struct Types {};
+
 // The positions of a parameter pack, as std::index_sequence gives them.
 template <int... Position>
-struct Positions {};
+struct Positions {
+  using Type = Positions;
+};
 template <int Count, int... Position>
 struct PositionsUpTo : PositionsUpTo<Count - 1, Count - 1, Position...> {};
 template <int... Position>

@@ -12,9 +12,13 @@
 namespace cwise {
 
 // What all our calls have: a stream, and any number of operands and results.
-inline auto CallBinding() {
+template <xla::ffi::ExecutionStage Stage = xla::ffi::ExecutionStage::kExecute>
+auto CallBinding() {
   namespace ffi = xla::ffi;
-  return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets();
+  return ffi::Ffi::Bind<Stage>()
+      .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 // Binds run(op, stream, operands, results, attributes...), whose exceptions

@@ -8,6 +8,12 @@
 namespace cwise {
 namespace {
 
+void Check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+  }
+}
+
 // Whether the code that this device runs was compiled with the wait that makes an
 // early start safe. A newer GPU may be running PTX for an older one.
 bool CanStartEarly() {
@@ -26,12 +32,6 @@ bool CanStartEarly() {
 }
 
 }  // namespace
-
-void Check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
-  }
-}
 
 void LaunchKernel(const void* function, unsigned blocks, unsigned threads, void* argument,
                   cudaStream_t stream) {

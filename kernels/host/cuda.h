@@ -5,8 +5,6 @@
 
 namespace cwise {
 
-void Check(cudaError_t status, const char* action);
-
 // Enqueues a kernel of one argument, which starts with AwaitPreviousKernel.
 void LaunchKernel(const void* function, unsigned blocks, unsigned threads, void* argument,
                   cudaStream_t stream);

@@ -32,7 +32,7 @@ Launcher::Queue& Launcher::NewQueue(const Kernel& kernel, std::size_t leaf_bytes
   return queue;
 }
 
-void Launcher::Launch(cudaStream_t stream, bool followed) const {
+void Launcher::ForEachTable(const std::function<void(const Entry&, AnyTable&)>& launch) const {
   for (const Queue& queue : queues_) {
     const std::size_t leaves = queue.count;
     const std::size_t leaf_bytes = queue.leaf_bytes;
@@ -40,8 +40,7 @@ void Launcher::Launch(cudaStream_t stream, bool followed) const {
       const Entry& entry = EntryFor(*queue.kernel, leaves - first);
       const std::size_t count = std::min(entry.capacity, leaves - first);
 
-      // Every Table starts like this one. Its leaves lie where the entry says.
-      Table<unsigned, kMaxArgumentBytes / (2 * sizeof(unsigned))> table;
+      AnyTable table;
       table.count = count;
       table.chunks = 0;
       for (std::size_t i = 0; i < count; ++i) {
@@ -52,12 +51,18 @@ void Launcher::Launch(cudaStream_t stream, bool followed) const {
                   &queue.leaves[first * leaf_bytes], count * leaf_bytes);
 
       table.group = queue.sparse ? SparseGroup(table.chunks) : 0;
-      table.followed = followed;
-      const unsigned blocks = CeilDiv(table.chunks, std::max<unsigned>(table.group, 1));
-      LaunchKernel(entry.function, blocks, entry.threads, &table, stream);
+      launch(entry, table);
       first += count;
     }
   }
+}
+
+void Launcher::Launch(cudaStream_t stream, bool followed) const {
+  ForEachTable([&](const Entry& entry, AnyTable& table) {
+    table.followed = followed;
+    const unsigned blocks = CeilDiv(table.chunks, std::max<unsigned>(table.group, 1));
+    LaunchKernel(entry.function, blocks, entry.threads, &table, stream);
+  });
 }
 
 }  // namespace cwise

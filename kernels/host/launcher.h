@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -14,6 +15,9 @@
 namespace cwise {
 
 inline Index CeilDiv(Index n, Index d) { return (n + d - 1) / d; }
+
+// Every Table starts like this one, and fits in it.
+using AnyTable = Table<unsigned, kMaxArgumentBytes / (2 * sizeof(unsigned))>;
 
 // Leaves that share a kernel share a launch, for as long as its table has room.
 class Launcher {
@@ -37,6 +41,9 @@ class Launcher {
   }
 
   bool empty() const { return queues_.empty(); }
+
+  // Calls launch(entry, table) for each table that the leaves fill.
+  void ForEachTable(const std::function<void(const Entry&, AnyTable&)>& launch) const;
 
   // `followed` promises another launch of ours straight after, which may then start
   // early. XLA's kernels may not: they can read before they wait.

@@ -58,6 +58,9 @@ class Handler {
 const Handler* BindMap(const Op& op);
 const Handler* BindReduce(const Op& op);
 
+// The two stages of a call to a generated kernel.
+XLA_FFI_Handler InitializeFused, ExecuteFused;
+
 // The op that adds up every reduction's partial sums.
 const Op& SumOp();
 

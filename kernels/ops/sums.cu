@@ -11,8 +11,8 @@ struct SumOf {
   using Binary = Accumulator(T, T);
 };
 
-using NaturalSums = Types<SumOf<__half>, SumOf<__nv_bfloat16>, SumOf<float>, SumOf<double>>;
-using DoubleSums = Types<SumOf<__half, double>, SumOf<__nv_bfloat16, double>, SumOf<float, double>>;
+using NaturalSums = Types<SumOf<Half>, SumOf<BFloat16>, SumOf<float>, SumOf<double>>;
+using DoubleSums = Types<SumOf<Half, double>, SumOf<BFloat16, double>, SumOf<float, double>>;
 
 struct L2Loss : Summed {
   using Dtypes = Types<NaturalSums, DoubleSums>;

@@ -1,0 +1,71 @@
+"""Cases for `fuse`. The peer is always the same function under plain `jit`."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from case import Case, Clock, random
+from models import MODELS, parameters
+from timing import Step
+from tree_cases import CLIP_ADAM, apply_step, for_model, training_inputs
+
+import jax_cwise as cwise
+
+
+def _torch_clip_adam(torch: Any, params: Any, _: Any, grads: Any) -> Step:
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    adam = torch.optim.Adam(params, lr=1e-3, fused=True, capturable=True)
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        adam.step()
+
+    return step
+
+
+def _optimizer(name: str, optimizer: Any, model: str, **fields: Any) -> Case:
+    return Case(
+        f"fuse/{name}/{model}/float32",
+        functools.partial(training_inputs, optimizer, model),
+        cwise.fuse(apply_step(optimizer), reuse=("params", "state")),
+        {"jit": apply_step(optimizer)},
+        **{"carried": 2, "steps": 100, **fields},
+    )
+
+
+def _average(average: Any, params: Any) -> Any:
+    return (optax.incremental_update(params, average, 0.01),)
+
+
+def on_gpu() -> Iterator[Case]:
+    for model in reversed(MODELS):
+        targets = {"jit": for_model(model, 1.3, 2.2, 3.5), "torch": 1.25}
+        yield _optimizer("clip + Adam", CLIP_ADAM, model, targets=targets, torch=_torch_clip_adam)
+    others = {"lion": optax.lion(1e-4), "sgd": optax.sgd(1e-3, 0.9), "lamb": optax.lamb(1e-3)}
+    for name, optimizer in others.items():
+        yield _optimizer(name, optimizer, "ResNet-50", targets={"jit": 2})
+    yield Case(
+        "fuse/moving average/ResNet-50/float32",
+        lambda: [parameters("ResNet-50"), parameters("ResNet-50", seed=1)],
+        cwise.fuse(_average, reuse="average"),
+        {"jit": _average},
+        {"jit": 2},
+        carried=1,
+    )
+    yield _optimizer("clip + Adam", CLIP_ADAM, "four huge leaves", targets={"jit": 0.97})
+    yield Case(
+        "fuse/tanh(clip(2x + 1))/float32",
+        lambda: [random((2**26,), "float32")],
+        cwise.fuse(lambda x: jnp.tanh(cwise.clip(2 * x + 1, -1, 1))),
+        {"jit": lambda x: jnp.tanh(jnp.clip(2 * x + 1, -1, 1))},
+        {"jit": 0.97},
+    )
+
+
+def first_calls() -> Iterator[Case]:
+    for model in MODELS:
+        targets = {"jit": 1 / 0.6}
+        yield _optimizer("first call", CLIP_ADAM, model, targets=targets, clock=Clock.COMPILE)

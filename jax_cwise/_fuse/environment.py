@@ -1,0 +1,69 @@
+"""The traced arrays that stand for a graph's values while a plan runs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_cwise._core import shapes, sharding
+from jax_cwise._core.sharding import Aval
+from jax_cwise._fuse.graph import Value, literal
+
+
+class _Lane(NamedTuple):
+    """A leaf's scalar, left in the vector of all leaves' until something needs it alone."""
+
+    vector: Array
+    position: int
+
+
+class Environment:
+    def __init__(self) -> None:
+        self._arrays: dict[Value, Any] = {}
+
+    def write(self, values: Iterable[Value], arrays: Iterable[Array]) -> None:
+        self._arrays.update(zip(values, arrays, strict=True))
+
+    def write_lanes(self, values: Iterable[Value], vector: Array) -> None:
+        self._arrays.update({value: _Lane(vector, i) for i, value in enumerate(values)})
+
+    def is_lane(self, value: Value) -> bool:
+        return isinstance(self._arrays.get(value), _Lane)
+
+    def read(self, value: Value, aval: Aval | None = None) -> Array:
+        """A value as an array, with the shape, sharding and varying axes of `aval` if given."""
+        x = self._arrays.get(value, value.constant)
+        if isinstance(x, _Lane):
+            x = lax.index_in_dim(x.vector, x.position, keepdims=False)
+        if not isinstance(value.aval, jax.core.ShapedArray):
+            return x  # A token.
+        x = x if isinstance(x, Array) else jnp.asarray(x, value.aval.dtype)
+        return x if aval is None else sharding.vary_like(shapes.broadcast_to(x, aval), aval)
+
+    def read_shared_or_stacked(self, values: Sequence[Value]) -> Array:
+        return self.read(values[0]) if len(set(values)) == 1 else self.stack(values)
+
+    def stack(self, values: Sequence[Value]) -> Array:
+        """Scalars as a vector. Lanes and literals cost no equation each."""
+        parts: list[Any] = []
+        places: dict[Value, int] = {}  # In the parts, end to end.
+        starts: dict[int, int] = {}
+        for value in filter(self.is_lane, values):
+            lane = self._arrays[value]
+            if id(lane.vector) not in starts:
+                starts[id(lane.vector)] = sum(map(len, parts))
+                parts.append(lane.vector)
+            places[value] = starts[id(lane.vector)] + lane.position
+
+        known = {value: x for value in values if (x := literal(value)) is not None}
+        loose = {v: self.read(v) for v in values if v not in places and v not in known}
+        for scalars, stack in (known, np.stack), (loose, jnp.stack):
+            if scalars:
+                places.update({v: i for i, v in enumerate(scalars, sum(map(len, parts)))})
+                parts.append(stack(list(scalars.values())))
+
+        pool, wanted = jnp.concatenate(parts), [places[value] for value in values]
+        return pool if wanted == list(range(len(pool))) else pool[np.array(wanted, np.int32)]

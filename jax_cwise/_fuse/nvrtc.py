@@ -1,0 +1,94 @@
+"""NVIDIA's run-time compiler, which comes with JAX's CUDA build."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+from jax_cwise._core import native
+
+# Every GPU that the package supports can run PTX for this one.
+OLDEST_CAPABILITY = 75
+
+
+class Image(NamedTuple):
+    code: bytes
+    capability: int  # What it was compiled for, such as 90.
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    from cuda import pathfinder
+
+    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    try:
+        _library()
+    except (ImportError, OSError, RuntimeError) as error:
+        return (
+            f"fuse needs NVRTC, which did not load ({str(error).splitlines()[0]}). "
+            "Install JAX's CUDA build, with pip install 'jax[cuda13]' or 'jax[cuda12]'."
+        )
+    return None
+
+
+def version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+@functools.lru_cache(maxsize=512)
+def compile_source(source: str, capability: int | None) -> Image:
+    """Machine code for a GPU that NVRTC knows, and otherwise PTX for the driver to finish."""
+    known = _known_capabilities()
+    target = max(c for c in known if c <= (capability or OLDEST_CAPABILITY))
+    kind, architecture = ("CUBIN", "sm") if target == capability else ("PTX", "compute")
+
+    headers = native.kernels().headers
+    program = ctypes.c_void_p()
+    texts, names = _strings(*headers.values()), _strings(*headers)
+    _call(
+        "nvrtcCreateProgram",
+        ctypes.byref(program),
+        source.encode(),
+        b"fused.cu",
+        len(names),
+        texts,
+        names,
+    )
+    try:
+        options = _strings("--std=c++17", "-default-device", f"-arch={architecture}_{target}")
+        if _library().nvrtcCompileProgram(program, len(options), options):
+            log = _read(program, "ProgramLog").decode().rstrip("\0")
+            raise RuntimeError(f"jax_cwise generated code that does not compile:\n{log}\n{source}")
+        return Image(_read(program, kind), target)
+    finally:
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
+
+
+def _known_capabilities() -> list[int]:
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    capabilities = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", capabilities)
+    return list(capabilities)
+
+
+def _read(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{what}", program, buffer)
+    return buffer.raw
+
+
+def _strings(*texts: str) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _call(function: str, *args: object) -> None:
+    if status := getattr(_library(), function)(*args):
+        raise RuntimeError(f"{function} failed with NVRTC error {status}")

@@ -1,0 +1,206 @@
+"""What becomes a kernel, as `explain` and the lowered program tell. None of this needs a GPU."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from helpers import cuda_text, kernels_in
+from jax import export
+
+import jax_cwise as cwise
+from jax_cwise._fuse import nvrtc
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture(autouse=True)
+def standard_promotion():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def tree(count, dtype="f4"):
+    return [jax.ShapeDtypeStruct((4, 3 + i % 5), dtype) for i in range(count)]
+
+
+def kernels(f, *args):
+    """The leaves, arrays in and arrays out of each kernel."""
+    pattern = r"kernel \d+: (\d+) leaves; arrays in: (\d+), out: (\d+)"
+    return [tuple(map(int, found)) for found in re.findall(pattern, cwise.fuse(f).explain(*args))]
+
+
+def optimizer_step(optimizer, count, gradients="f4"):
+    def apply(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return apply, tree(count), jax.eval_shape(optimizer.init, tree(count)), tree(count, gradients)
+
+
+CLIP_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
+
+
+@pytest.mark.parametrize("gradients", ["f4", "bfloat16"])
+def test_clip_and_adam_write_nothing_but_their_results(gradients):
+    assert kernels(*optimizer_step(CLIP_ADAM, 9, gradients)) == [(9, 1, 0), (9, 4, 3)]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [CLIP_ADAM, optax.lamb(1e-3), optax.apply_if_finite(optax.lion(1e-3), 3)]
+)
+def test_the_program_does_not_grow_with_the_leaves(optimizer):
+    def lines(count):
+        apply, *args = optimizer_step(optimizer, count)
+        text = cuda_text(cwise.fuse(apply, reuse=("params", "state")), *args)
+        assert text.count("operand_index") >= 2 * count
+        # The branch that skips a step fills each update with zeros.
+        return len(
+            [line for line in text.splitlines() if not re.search("broadcast|constant", line)]
+        )
+
+    assert lines(60) == lines(20)
+
+
+def test_a_cheap_intermediate_is_computed_again():
+    def f(grads, scale):
+        grads = [g.astype("f4") / scale for g in grads]
+        norm = optax.tree.norm(grads)
+        return [g / norm for g in grads]
+
+    assert kernels(f, tree(3, "f2"), jnp.float32(2)) == [(3, 1, 0), (3, 1, 1)]
+
+
+def test_what_feeds_a_partial_reduction_stays_with_it():
+    assert kernels(lambda tree: [(x * x).sum(0) for x in tree], tree(3)) == []
+
+
+def test_a_mask_makes_two_groups():
+    optimizer = optax.adamw(1e-3, mask=lambda params: [i % 3 == 0 for i in range(len(params))])
+    assert sorted(kernels(*optimizer_step(optimizer, 9))) == [(3, 4, 3), (6, 4, 3)]
+
+
+def test_leaves_are_twins_however_deep_their_gradients_lie():
+    def train(params, x):
+        def loss(params):
+            h = x
+            for w in params:
+                h = jnp.tanh(h @ w)
+            return h.sum()
+
+        return [p - 0.1 * g for p, g in zip(params, jax.grad(loss)(params), strict=True)]
+
+    assert kernels(train, [jnp.ones((3, 3))] * 5, jnp.ones((2, 3)))[-1] == (5, 2, 1)
+
+
+def test_a_region_without_a_twin_goes_to_xla_with_our_ops():
+    fused = cwise.fuse(lambda x: jnp.tanh(cwise.clip(2 * x + 1, -1, 1)))
+    assert "custom_call" not in cuda_text(fused, *tree(1))
+    assert "as it has no twin on another leaf: mul" in fused.explain(*tree(1))
+
+
+@pytest.mark.parametrize(
+    "f, expected",
+    [
+        (lambda t: 2 * cwise.clip(t[0], 0, 1, implementation="cuda"), ["clip"]),
+        (lambda t: 2 * cwise.clip(t[0], 0, 1, reuse="x"), ["clip"]),
+        (lambda t: 2 * cwise.tree.norm(t), ["l2_loss"]),
+        (lambda t: cwise.tree.norm([2 * x for x in t]), ["fuse"]),
+        (lambda t: [2 * x for x in cwise.tree.clip(t, 0, 1)], ["fuse"]),
+        (lambda t: cwise.tree.select(t[0][:, 0] > 0, [2 * x for x in t], t), ["fuse", "select"]),
+        (cwise.fuse(lambda t: [2 * x for x in t]), ["fuse"]),
+    ],
+)
+def test_which_of_our_ops_keep_their_kernels(f, expected):
+    assert kernels_in(cuda_text(cwise.fuse(f), tree(3))) == expected
+
+
+def test_explain_says_what_stays_and_why():
+    def f(xs):
+        jax.debug.print("step")
+        return [(x.T @ x).astype("c8") * 2 + x[:1] for x in xs], [x * x[:1] for x in xs]
+
+    report = cwise.fuse(f).explain(tree(2))
+    assert "has an effect: debug" in report and "has dtype complex64" in report
+    assert "dot_general x2" in report and "broadcasts an array: mul x2" in report
+
+
+def double(tree):
+    return [2 * x for x in tree]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "rocm", "tpu"])
+def test_other_platforms_take_the_function_as_it_is(platform):
+    def lower(**options):
+        return (
+            jax.jit(cwise.fuse(double, **options))
+            .trace(tree(3))
+            .lower(lowering_platforms=(platform,))
+        )
+
+    assert lower().as_text().count("multiply") == 3 and "custom_call" not in lower().as_text()
+    with pytest.raises(
+        RuntimeError, match=f"fuse with implementation='cuda'.* lowered for {platform}"
+    ):
+        lower(implementation="cuda")
+
+
+def test_xla_means_no_kernels():
+    fused = cwise.fuse(lambda t: cwise.tree.norm(double(t)), implementation="xla")
+    assert "custom_call" not in cuda_text(fused, tree(3))
+
+
+def test_export_takes_jnp():
+    exported = export.export(jax.jit(cwise.fuse(double)), platforms=["cuda"])(tree(3))
+    assert "custom_call" not in exported.mlir_module()
+
+
+def test_unused_results_are_not_computed():
+    fused = cwise.fuse(lambda t: (double(t), [jnp.sin(x) for x in t]))
+    assert 'outputs = "4"' in cuda_text(lambda t: fused(t)[0], tree(3))
+
+
+def test_no_text_of_the_users_reaches_the_source(monkeypatch):
+    sources, compile_source = [], nvrtc.compile_source
+    monkeypatch.setattr(
+        nvrtc, "compile_source", lambda *a: sources.append(a[0]) or compile_source(*a)
+    )
+
+    @jax.jit
+    def secret_function(secret_argument):
+        with jax.named_scope("secret scope"):
+            return jax.tree.map(jnp.sin, secret_argument)
+
+    cuda_text(
+        cwise.fuse(secret_function), dict(zip(("secret a", "secret b"), tree(2), strict=True))
+    )
+    assert len(sources) == 1 and "secret" not in sources[0]
+
+
+@pytest.mark.parametrize("capability, target", [(80, 80), (90, 90), (None, 75)])
+def test_nvrtc_gives_machine_code_for_a_known_gpu(capability, target):
+    image = nvrtc.compile_source('extern "C" __global__ void nothing() {}', capability)
+    assert image.capability == target and image.code.startswith(b"\x7fELF") == bool(capability)
+
+
+WITHOUT_NVRTC = """
+import sys
+sys.modules["cuda.pathfinder"] = None
+import jax, jax.numpy as jnp, jax_cwise as cwise
+
+def lower(**options):
+    fused = cwise.fuse(lambda tree: [2 * x for x in tree], **options)
+    return jax.jit(fused).trace([jnp.ones(2)] * 2).lower(lowering_platforms=("cuda",)).as_text()
+
+assert "custom_call" not in lower() + lower()
+lower(implementation="cuda")
+"""
+
+
+def test_without_nvrtc_it_warns_once_or_raises():
+    run = subprocess.run([sys.executable, "-c", WITHOUT_NVRTC], capture_output=True, text=True)
+    assert run.stderr.count("UserWarning: jax_cwise is using its jnp lowering") == 1
+    assert "implementation='cuda': fuse needs NVRTC" in run.stderr

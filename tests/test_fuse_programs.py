@@ -1,0 +1,128 @@
+"""Fused functions against the same functions unfused."""
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_bits, assert_trees_close, random
+from hypothesis import strategies as st
+from jax import lax
+
+import jax_cwise as cwise
+
+# Each makes a tree from two, and is smooth or exact, so that rounding cannot flip a result.
+STAGES = {
+    "mix": lambda a, b: jax.tree.map(lambda x, y: 0.5 * x + jnp.tanh(y), a, b),
+    "max": lambda a, b: jax.tree.map(jnp.maximum, a, b),
+    "a literal for each leaf": lambda a, _: [x / (1 + i) for i, x in enumerate(a)],
+    "every other leaf": lambda a, b: [-b[i] if i % 2 else x for i, x in enumerate(a)],
+    "global norm": lambda a, b: [x / (1 + optax.tree.norm(b)) for x in a],
+    "norm for each leaf": lambda a, b: jax.tree.map(lambda x, y: x / (1 + jnp.sum(y * y)), a, b),
+    "mean, kept": lambda a, b: jax.tree.map(lambda x, y: x - y.mean(keepdims=True), a, b),
+    "largest": lambda a, b: [x - jnp.array([y.max() for y in b]).max() for x in a],
+    "all, any": lambda a, b: [jnp.where(jnp.all(x < 99) & jnp.any(x > 99), 0, x) for x in a],
+    "ones": lambda a, _: [jnp.ones_like(x) * 2 for x in a],
+    "reshape": lambda a, _: [x.ravel()[::-1].reshape(x.shape) for x in a],
+    "first leaf": lambda a, b: [x + b[0].ravel()[0] for x in a],
+    "cond": lambda a, b: lax.cond(a[0].sum() < 1e9, STAGES["mix"], STAGES["max"], a, b),
+    "loop": lambda a, b: lax.fori_loop(0, 2, lambda _, a: STAGES["mix"](a, b), a),
+    "clip": lambda a, _: [cwise.clip(x, -1, 1) for x in a],
+    "tree.clip_by_global_norm": lambda a, _: cwise.tree.clip_by_global_norm(a, 3.0)[0],
+    "tree.select": lambda a, b: cwise.tree.select(cwise.tree.all_finite(a), b, a),
+}
+SHAPES = [(), (1,), (5,), (5,), (3, 7), (1029,), (3, 3001)]
+stages = st.tuples(st.sampled_from(list(STAGES)), st.integers(0, 9), st.integers(0, 9))
+
+
+@hypothesis.given(
+    st.lists(stages, min_size=1, max_size=6),
+    st.lists(st.sampled_from(SHAPES), min_size=2, max_size=6),
+    st.sampled_from([(), "a", ("a", "b")]),
+)
+def test_generated_programs(fuse, program, shapes, reuse):
+    def f(a, b):
+        trees = [a, b]
+        for name, i, j in program:
+            trees.append(STAGES[name](trees[-1 - i % len(trees)], trees[-1 - j % len(trees)]))
+        return trees[-1], trees[len(trees) // 2], [jnp.min(x) for x in trees[-1]]
+
+    rng = np.random.default_rng(0)
+    trees = [[random(rng, shape, "f4") for shape in shapes] for _ in range(2)]
+    actual = jax.jit(fuse(f, reuse=reuse), donate_argnames=reuse)(*jax.device_put(trees))
+    assert_trees_close(actual, jax.jit(f)(*trees), rtol=1e-4, atol=1e-4)
+
+
+def decayed(params):
+    return jax.tree.map(lambda x: x.ndim > 1, params)
+
+
+OPTIMIZERS = {
+    "sgd": optax.sgd(0.01, momentum=0.9),
+    "clip and adam": optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01)),
+    "our clip and adam": optax.chain(cwise.optax.clip_by_global_norm(1.0), optax.adam(0.01)),
+    "adamw": optax.adamw(optax.cosine_decay_schedule(0.01, 100), weight_decay=0.1, mask=decayed),
+    "lion": optax.lion(0.001),
+    "rmsprop": optax.rmsprop(0.01),
+    "lamb": optax.lamb(0.01),
+    "adafactor": optax.adafactor(0.01, min_dim_size_to_factor=32),
+    "apply_if_finite": optax.chain(
+        optax.stateless(lambda grads, _: optax.tree.cast(grads, "f4")),  # It keeps one dtype.
+        optax.apply_if_finite(optax.adam(0.01), 5),
+    ),
+}
+
+
+@pytest.mark.parametrize("gradients", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_hundred_steps_of_optax(fuse, rng, name, gradients):
+    optimizer = OPTIMIZERS[name]
+
+    def apply(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def train(apply, params, grads):
+        def step(carry, grads):
+            return apply(*carry, grads), None
+
+        return lax.scan(step, (params, optimizer.init(params)), grads)[0][0]
+
+    shapes = [(33, 65), (129, 67), (7,), (1,), (301,), (5, 3), ()]
+    params = [random(rng, shape, "f4") for shape in shapes]
+    grads = [random(rng, (100, *shape), gradients) for shape in shapes]
+    if name == "apply_if_finite":
+        grads[1][::7, 100, 3] = np.inf
+    train = jax.jit(train, static_argnums=0)
+    actual = train(fuse(apply, reuse=("params", "state")), params, grads)
+    # XLA may keep more precision between bfloat16 steps than it is asked to.
+    assert_trees_close(
+        actual, train(apply, params, grads), 1e-4, 1e-4 if gradients == "float32" else 0.02
+    )
+
+
+def test_sizes_around_vectors_and_chunks(fuse, rng):
+    sizes = [n + d for n in (2, 16, 512, 1024, 2048, 8192, 32768) for d in (-1, 0, 1)]
+    for dtype in "int8", "float16", "int32":
+
+        def f(tree):
+            return (
+                [x + x for x in tree],
+                [x.astype("i4").sum() for x in tree],
+                [x.max() for x in tree],
+            )
+
+        tree = [rng.integers(1, 50, size).astype(dtype) for size in [*sizes, 1_200_001]]
+        jax.tree.map(assert_bits, fuse(f)(tree), jax.jit(f)(tree))
+        jax.tree.map(assert_bits, fuse(lambda t: f(t)[0])(tree), [x + x for x in tree])
+
+
+@pytest.mark.gpu
+def test_more_leaves_than_a_table_holds():
+    def f(tree):
+        return [x * i + x.sum() for i, x in enumerate(tree)], [x.min() for x in tree]
+
+    tree = [np.arange(i % 3, 9, dtype="i4") for i in range(1300)]
+    actual = jax.device_get(cwise.fuse(f, implementation="cuda")(tree))
+    jax.tree.map(np.testing.assert_array_equal, actual, f(tree))

@@ -1,0 +1,188 @@
+"""A fused function is still its function: in its arguments, effects, derivatives and shardings."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_bits, assert_trees_close, random
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from meshes import collectives, make_mesh, put
+
+import jax_cwise as cwise
+
+
+def normalise(tree, gain):
+    norm = optax.tree.norm(tree)
+    return [jnp.tanh(x) * gain / norm for x in tree]
+
+
+@pytest.fixture
+def tree(rng):
+    return [random(rng, shape, "f4") for shape in ((8, 6), (8, 2), (4, 4))]
+
+
+def test_signature_and_arguments_that_are_not_arrays(fuse, tree):
+    def f(tree, /, mode, *, gain=1.0, **extra):
+        """Docs."""
+        return {mode: [x * gain if mode == "scale" else x + gain for x in tree], **extra}
+
+    fused = fuse(reuse="tree")(f)
+    assert inspect.signature(fused) == inspect.signature(f) and fused.__doc__ == "Docs."
+    for args, kwargs in (("scale",), {"gain": 3}), ((), {"mode": "add", "other": tree[0]}):
+        assert_trees_close(fused(tree, *args, **kwargs), f(tree, *args, **kwargs))
+    for zero in 0.0, -0.0:
+        assert_bits(fused(tree, "scale", gain=zero)["scale"][0], tree[0] * np.float32(zero))
+
+
+def test_eager_calls_trace_once(fuse, tree):
+    traces = []
+    fused = fuse(lambda tree: traces.append(1) or normalise(tree, 2.0))
+    assert_trees_close(fused(tree), fused(tree))
+    assert len(traces) == 1
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"reuse must name some of \['tree', 'gain'\]; got 'x'"):
+        cwise.fuse(normalise, reuse=("tree", "x"))
+    with pytest.raises(ValueError, match="fuse: implementation must be"):
+        cwise.fuse(implementation="gpu")
+    with pytest.raises(TypeError, match="fuse: fn must be callable; got str"):
+        cwise.fuse("tree")
+
+
+def test_closed_over_arrays_and_tracers(fuse, tree):
+    def f(gain, wrap):
+        return sum(x.sum() for x in wrap(lambda: normalise([jnp.asarray(x) for x in tree], gain))())
+
+    for transform in jax.jit, jax.grad:
+        assert_trees_close(
+            *(transform(lambda g, w=w: f(g, w))(2.0) for w in (fuse, lambda f: f)), 1e-4
+        )
+
+
+def test_other_dtypes_empty_leaves_and_results_that_are_arguments(fuse, tree):
+    def f(tree, key):
+        odd = [
+            tree[0][:0],
+            tree[1].astype("c8"),
+            tree[2].astype("float8_e5m2"),
+            tree[2].astype("i4"),
+        ]
+        noise = jax.random.normal(key, tree[0].shape)
+        return [x + x for x in odd + odd], [x * 2 for x in (*tree, noise)], tree, 1.5, None
+
+    actual, expected = fuse(f)(tree, jax.random.key(0)), jax.jit(f)(tree, jax.random.key(0))
+    jax.tree.map(assert_bits, actual, expected)
+
+
+def test_effects_keep_their_order(fuse, tree):
+    seen = []
+
+    def f(tree):
+        for i in range(4):
+            jax.debug.callback(
+                lambda _, i=i: seen.append(i), tree[0].sum() if i % 2 else 0, ordered=True
+            )
+            tree = normalise(tree, 1.0) if i == 1 else tree
+        return tree
+
+    assert_trees_close(fuse(f)(tree), normalise(tree, 1.0))
+    jax.effects_barrier()
+    assert seen == [0, 1, 2, 3]
+
+
+def test_refs_run_unfused(fuse, tree):
+    def f(tree):
+        total = jax.new_ref(jnp.float32(0))
+        total[...] += tree[0].sum()
+        return normalise(tree, total[...])
+
+    assert_trees_close(fuse(f)(tree), f(tree), 1e-4)
+
+
+TRANSFORMATIONS = {
+    "grad": lambda f: jax.grad(lambda *args: optax.tree.norm(f(*args)), (0, 1)),
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, args),
+    "hessian": lambda f: jax.hessian(lambda *args: f(*args)[0].sum(), 1),
+    "vmap": lambda f: lambda tree, gain: jax.vmap(f, (None, 0), 1)(tree, gain * jnp.arange(3)),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(lambda *args: f(*args)[1].sum())),
+    "transpose": lambda f: (
+        lambda tree, gain: jax.linear_transpose(lambda g: f(tree, g), gain)(tree)
+    ),
+    "scan": lambda f: lambda tree, gain: lax.scan(lambda t, _: (f(t, gain), None), tree, length=3),
+    "grad of scan": lambda f: jax.grad(lambda *a: TRANSFORMATIONS["scan"](f)(*a)[0][0].sum(), 1),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations(fuse, tree, name):
+    transform, gain = TRANSFORMATIONS[name], jnp.float32(5)
+    expected = jax.jit(transform(normalise))(tree, gain)
+    assert_trees_close(jax.jit(transform(fuse(normalise)))(tree, gain), expected, 1e-4, 1e-5)
+    assert_trees_close(fuse(transform(normalise))(tree, gain), expected, 1e-4, 1e-5)
+
+
+def test_custom_derivative_rules_are_kept(fuse, tree):
+    forward, reverse = jax.custom_jvp(lambda x: x * x), jax.custom_vjp(lambda x: x * x)
+    forward.defjvp(lambda x, t: (x[0] * x[0], 3 * t[0]))
+    reverse.defvjp(lambda x: (x * x, None), lambda _, g: (5 * g,))
+    fused = fuse(
+        lambda tree: [forward(x) + reverse(x) + jax.checkpoint(jnp.abs)(0 * x) for x in tree]
+    )
+    assert_trees_close(fused(tree), [2 * x * x for x in tree])
+    for f in fused, jax.jit(fused):
+        gradient = jax.grad(lambda tree, f=f: sum(x.sum() for x in f(tree)))(tree)
+        assert_trees_close(gradient, [np.full(x.shape, 8.0) for x in tree])
+
+
+def test_vmap_couples_no_leaves_and_keeps_its_axis_name(fuse):
+    f = fuse(lambda a, b: (2 * a - lax.pmean(a, "i"), 2 * b))
+    a, b = jax.vmap(f, (0, None), (0, None), axis_name="i")(jnp.arange(3.0), jnp.ones(2))
+    assert a.tolist() == [-1, 1, 3] and b.tolist() == [2, 2]
+
+
+def test_it_stays_fused_in_a_loop(kernel_calls, tree):
+    jax.jit(TRANSFORMATIONS["scan"](cwise.fuse(normalise)))(tree, jnp.float32(5))
+    assert kernel_calls == ["fuse"] * 2
+
+
+REPLICATED, SHARDED = [P()] * 3, [P("a", "b"), P("a"), P()]
+
+
+@pytest.mark.parametrize(
+    "kind, specs, kernels",
+    [
+        ("explicit", REPLICATED, 2),
+        ("explicit", SHARDED, 1),
+        ("auto", SHARDED, 0),
+        ("mixed", SHARDED, 0),
+    ],
+)
+def test_meshes(kernel_calls, tree, kind, specs, kernels):
+    mesh = make_mesh(kind)
+    with jax.set_mesh(mesh):
+        args = put(mesh, tree, specs), 2.0
+        fused, plain = (
+            jax.jit(f).lower(*args).compile() for f in (cwise.fuse(normalise), normalise)
+        )
+        for a, b in zip(fused(*args), plain(*args), strict=True):
+            assert_trees_close(a, b)
+            assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+    assert len(kernel_calls) == kernels and collectives(fused) <= collectives(plain)
+
+
+def test_inside_shard_map(kernel_calls, tree):
+    def f(tree, shared):
+        norm = jnp.sqrt(lax.psum(optax.tree.norm(tree) ** 2, "a") + optax.tree.norm(shared) ** 2)
+        return [x / norm + x.max() * shared[0].sum() for x in tree], [x / norm for x in shared]
+
+    def mapped(f):
+        specs = dict(in_specs=(P("a"), P()), out_specs=(P("a"), P()))
+        return jax.jit(jax.shard_map(f, mesh=make_mesh("auto"), **specs))
+
+    assert_trees_close(mapped(cwise.fuse(f))(tree, tree), mapped(f)(tree, tree), 1e-4, 1e-5)
+    assert "fuse" in kernel_calls
