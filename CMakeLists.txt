@@ -1,25 +1,51 @@
 cmake_minimum_required(VERSION 3.24...4.1)
 project(jax_cwise LANGUAGES NONE)
 
-include(CheckLanguage)
-check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER)
-  message(WARNING "nvcc was not found: jax_cwise will run on its jnp lowering")
-  return()
+set(JAX_CWISE_CUDA wheels CACHE STRING "The CUDA toolkit: wheels, system or none")
+if(NOT JAX_CWISE_CUDA MATCHES "^(wheels|system)$")  # With none, CMake does not run.
+  message(FATAL_ERROR "JAX_CWISE_CUDA must be wheels, system or none; got '${JAX_CWISE_CUDA}'")
 endif()
 
-# Machine code for the common cards, and PTX for the driver to compile for others.
-set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real;90;100-real;120-real"
-    CACHE STRING "The compute capabilities to compile the kernels for")
-enable_language(CXX CUDA)
-find_package(CUDAToolkit 12.1 REQUIRED)
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found: jax_cwise will run on its jnp lowering")
+  return()
+endif()
+enable_language(CXX)
 find_package(Python 3.11 REQUIRED
              COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
 
-# pyproject.toml pins the oldest supported jaxlib: a handler built against newer
-# headers does not load in an older jaxlib.
-find_path(XLA_FFI_INCLUDE_DIR xla/ffi/api/ffi.h PATH_SUFFIXES jaxlib/include REQUIRED)
+# The folder of a package in the build environment, which pyproject.toml fills.
+function(find_python_package variable name)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib jaxlib)
+find_python_package(nanobind_ROOT nanobind)
+find_package(nanobind CONFIG REQUIRED)
+if(JAX_CWISE_CUDA STREQUAL wheels)
+  find_python_package(toolkit nvidia.cu13)
+  set(CMAKE_CUDA_COMPILER ${toolkit}/bin/nvcc)
+  set(CMAKE_CUDA_FLAGS_INIT -L${toolkit}/lib)  # nvcc looks in lib64.
+endif()
+
+set(chosen_architectures "${CMAKE_CUDA_ARCHITECTURES}$ENV{CUDAARCHS}")
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
+  message(FATAL_ERROR "The kernels need CUDA 12.1 or later; got ${CMAKE_CUDA_COMPILER_VERSION}")
+endif()
+if(NOT chosen_architectures)
+  # Machine code for the common cards, and PTX for the driver to compile for others.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+  endif()
+endif()
 
 # The module carries the text of the device headers, for NVRTC.
 file(GLOB headers CONFIGURE_DEPENDS kernels/device/*)
@@ -31,13 +57,14 @@ foreach(header IN LISTS headers)
 endforeach()
 file(WRITE ${PROJECT_BINARY_DIR}/device_headers.inc "${embedded}")
 
-file(GLOB sources CONFIGURE_DEPENDS kernels/host/*.cc kernels/ops/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS kernels/ops/*.cu kernels/host/*.cc)
 nanobind_add_module(_kernels STABLE_ABI NOMINSIZE kernels/module.cc ${sources})
 set_target_properties(_kernels PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(_kernels PRIVATE kernels ${PROJECT_BINARY_DIR})
-target_include_directories(_kernels SYSTEM PRIVATE ${XLA_FFI_INCLUDE_DIR})
-target_link_libraries(_kernels PRIVATE CUDA::cudart_static)
+target_include_directories(_kernels SYSTEM PRIVATE
+  ${jaxlib}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(kernels/module.cc PROPERTIES
   COMPILE_DEFINITIONS CWISE_ARCHITECTURES="${architectures}")

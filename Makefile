@@ -5,7 +5,10 @@ BIN := $(VENV)/bin
 # JAX's CUDA build where there is an NVIDIA GPU: CUDA 13 from driver 580 on, else CUDA 12.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
             | sed -n '1s/^\([0-9]*\)\..*/\1/p')
-EXTRAS := $(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12))
+ifeq ($(CUDA),12)  # NVIDIA's compiler wheels are for CUDA 13.
+export JAX_CWISE_CUDA ?= $(if $(shell command -v nvcc),system,none)
+endif
 
 KERNELS := $(shell find kernels -type f)
 
@@ -30,5 +33,5 @@ benchmark: $(VENV)/installed
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --group test --editable '.$(EXTRAS)'
+	$(BIN)/pip install --group test $(if $(CUDA),--editable '.[cuda$(CUDA)]',--group nvrtc --editable .)
 	touch $@

@@ -2,6 +2,7 @@
 
 from jax_cwise import optax, tree
 from jax_cwise._fuse.api import fuse
+from jax_cwise._info import info
 from jax_cwise._ops.activation_grads import (
     inv_grad,
     reciprocal_grad,
@@ -18,6 +19,7 @@ from jax_cwise._ops.select import select
 __all__ = [
     "clip",
     "fuse",
+    "info",
     "inv",
     "inv_grad",
     "l2_loss",

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cwise._core import routes, sharding
+from jax_cwise._core import native, routes, sharding
 from jax_cwise._core.elementwise import Elementwise
 from jax_cwise._core.reduction import Reduction
-from jax_cwise._fuse import kernel
+from jax_cwise._fuse import kernel, nvrtc
 
 
 def interpret(call, arrays, scalars):
@@ -57,11 +57,13 @@ def installed():
         return interpret(call, arrays, scalars)
 
     def choose_as_on_a_gpu(name, ctx, implementation, *_, **options):
-        return choose(name, ctx, implementation, True, lambda: None, **options)
+        return choose(name, ctx, implementation, True, **options)
 
     jax.clear_caches()
     with (
         mock.patch.object(routes, "choose", choose_as_on_a_gpu),
+        mock.patch.object(native, "why_unavailable", lambda _: None),
+        mock.patch.object(nvrtc, "why_unavailable", lambda: None),
         mock.patch.object(Elementwise, "with_kernel", with_kernel),
         mock.patch.object(Reduction, "with_kernel", with_kernel),
         mock.patch.object(kernel, "launch", launch),

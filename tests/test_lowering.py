@@ -1,7 +1,5 @@
 """What programs hold when lowered for a GPU. None of this needs one."""
 
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -128,25 +126,3 @@ def test_packed_dtypes_have_no_kernel():
     assert kernels_in(cuda_text(cwise.select, flags, packed, packed)) == []
     with pytest.raises(RuntimeError, match="int4 packs several elements in a byte"):
         cuda_text(lambda *args: cwise.select(*args, implementation="cuda"), flags, packed, packed)
-
-
-WITHOUT_KERNELS = """
-import sys, warnings
-sys.modules["jax_cwise._kernels"] = None
-import jax, jax_cwise as cwise
-
-def lower(f, **options):
-    return jax.jit(lambda x: f(x, **options)).trace(1.0).lower(lowering_platforms=("cuda",))
-
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    assert "custom_call" not in lower(cwise.reciprocal).as_text() + lower(cwise.l2_loss).as_text()
-print(*[f"warning: {w.message}" for w in caught], sep="\\n")
-lower(cwise.reciprocal, implementation="cuda")
-"""
-
-
-def test_missing_kernels_warn_once_or_raise():
-    run = subprocess.run([sys.executable, "-c", WITHOUT_KERNELS], capture_output=True, text=True)
-    assert run.stdout.count("warning:") == 1 and "Reinstall" in run.stdout
-    assert "implementation='cuda': its compiled kernels did not load" in run.stderr

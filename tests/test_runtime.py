@@ -56,12 +56,13 @@ def test_clean_under_compute_sanitizer(tool, tmp_path):
     env = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     env["XLA_FLAGS"] = "--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0"
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    if tool == "initcheck":  # It has to see what XLA's kernels write. Checking copies crashes it.
-        command += ["--check-api-memory-access", "no"]
-    else:
+    if tool != "initcheck":  # That one has to see what XLA's kernels write.
         command += ["--kernel-name", "kns=cwise"]
     command += ["--report-api-errors", "no", sys.executable, workload.__file__]
-    log = tmp_path / "log"  # Not a pipe, which a crash of the tool would leave open.
-    with log.open("w") as output:
-        run = subprocess.run(command, env=env, stdout=output, stderr=output, timeout=600)
+    for attempt in range(4):  # The tool itself sometimes dies of a signal, having reported nothing.
+        log = tmp_path / f"{attempt}.log"  # Not a pipe, which the workload would then hold open.
+        with log.open("w") as output:
+            run = subprocess.run(command, env=env, stdout=output, stderr=output, timeout=600)
+        if run.returncode >= 0:
+            break
     assert run.returncode == 0 and "workload ran" in log.read_text(), log.read_text()

@@ -1,10 +1,14 @@
-"""The compiled kernels: loading them, and registering them with XLA."""
+"""The compiled kernels: registering them with XLA, and saying why they cannot run."""
 
 import functools
 import importlib
+import pathlib
+import re
 from typing import Any
 
 import jax
+
+MODULE = "jax_cwise._kernels"
 
 
 def target_name(op: str) -> str:
@@ -14,7 +18,7 @@ def target_name(op: str) -> str:
 
 def kernels() -> Any:
     """The compiled module: see kernels/module.cc."""
-    return importlib.import_module("jax_cwise._kernels")
+    return importlib.import_module(MODULE)
 
 
 def capability(device: Any) -> int | None:
@@ -23,20 +27,76 @@ def capability(device: Any) -> int | None:
     return 10 * int(major) + int(minor) if dot else None
 
 
+def jaxlib_ffi_version() -> tuple[int, ...]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+def cuda_release(number: int) -> str:
+    """CUDA's 12010 as 12.1."""
+    return dotted((number // 1000, number % 1000 // 10))
+
+
 @functools.cache
-def load() -> str | None:
-    """Registers the kernels. Returns None, or why they cannot run and what to do about it."""
+def why_not_registered() -> str | None:
+    """Registers the kernels. Returns None, or the obstacle and what to do about it."""
     try:
-        handlers = kernels().handlers
-    except ImportError as error:
+        module = kernels()
+    except ModuleNotFoundError:
         return (
-            f"its compiled kernels did not load ({error}). "
-            "Reinstall jax_cwise with nvcc on the PATH."
+            "it was installed without its compiled kernels. Reinstall it on Linux, with a C++ "
+            "compiler and without JAX_CWISE_CUDA=none. In a source checkout, the jax_cwise folder "
+            "hides an installed package: work from elsewhere, or install with `pip install -e`."
         )
-    for op, handler in handlers.items():
+    except ImportError as error:
+        return f"its compiled kernels failed to load ({error}). Reinstall it from source here."
+    # A handler that is too new would not just fail: it would stop XLA's backend from starting.
+    if module.ffi_version > jaxlib_ffi_version():
+        return (
+            f"its kernels were built for version {dotted(module.ffi_version)} of XLA's FFI, and "
+            f"this jaxlib has {dotted(jaxlib_ffi_version())}. Upgrade JAX, or reinstall jax_cwise "
+            "with build isolation on."
+        )
+    for op, handler in module.handlers.items():
         jax.ffi.register_ffi_target(target_name(op), handler, platform="CUDA")
     return None
 
 
-# A program from an export or the compilation cache finds its targets without being lowered.
-load()
+@functools.cache
+def why_unavailable(gpu: int | None) -> str | None:
+    """Why kernels cannot run on a GPU of this capability, or on any if it is None, and the fix."""
+    if (reason := why_not_registered()) or gpu is None:
+        return reason
+    built, driver = kernels().cuda_version, kernels().driver_version()
+    if driver // 1000 < built // 1000:
+        return (
+            f"its kernels were built with CUDA {cuda_release(built)}, and the driver supports only "
+            f"{cuda_release(driver)}. Update the driver (CUDA 13 needs 580), or reinstall "
+            "jax_cwise with JAX_CWISE_CUDA=system and a CUDA 12 toolkit."
+        )
+    architectures = kernels().architectures
+    if not any(_covers(entry, gpu) for entry in architectures.split()):
+        return (
+            f"its kernels were built for architectures {architectures}, which do not cover this "
+            f"GPU's {gpu}. Reinstall jax_cwise with CUDAARCHS={gpu}."
+        )
+    return None
+
+
+def _covers(architecture: str, gpu: int) -> bool:
+    """Whether code for an entry of CMAKE_CUDA_ARCHITECTURES runs on a GPU."""
+    if not (match := re.fullmatch(r"(\d+)([af]?)(-real|-virtual)?", architecture)):
+        return True  # "native" or "all", which we cannot judge.
+    built, suffix, kind = int(match[1]), match[2], match[3]
+    if suffix == "a":
+        return gpu == built
+    has_ptx = kind != "-real" and not suffix
+    return gpu >= built and (has_ptx or gpu // 10 == built // 10)
+
+
+# A program from an export or the compilation cache must find its targets without being lowered.
+why_not_registered()

@@ -25,19 +25,21 @@ def choose(
     ctx: mlir.LoweringRuleContext,
     implementation: Implementation,
     on_gpu: bool,
-    why_unavailable: Callable[[], str | None] = native.load,
+    *,
     unsuited: str | None = None,
+    why_lacking: Callable[[], str | None] = lambda: None,
 ) -> Route:
     """The route for one call. Raises if `implementation="cuda"` cannot be had.
 
     `unsuited` is the caller's own reason, if any, why no kernel could serve the call.
+    `why_lacking` tells of anything missing that it needs beside the compiled kernels.
     """
     if implementation == "xla":
         return Route.JNP
     if implementation is None and ctx.module_context.lowering_parameters.for_export:
         return Route.JNP  # The artifact should not need this package.
     unsuited = _why_unsuited(ctx, on_gpu) or unsuited
-    reason = unsuited or why_unavailable()
+    reason = unsuited or native.why_unavailable(capability(ctx)) or why_lacking()
     if reason is None:
         return Route.KERNEL if _sees_whole_arrays(ctx) else Route.KERNEL_PER_SHARD
     if implementation == "cuda":

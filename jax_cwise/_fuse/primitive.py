@@ -14,7 +14,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jax_cwise._core import native, routes, sharding
+from jax_cwise._core import routes, sharding
 from jax_cwise._core.op import is_zero, zero_tangent
 from jax_cwise._core.routes import Route
 from jax_cwise._fuse import execute, graph, nvrtc
@@ -98,12 +98,10 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
-def _why_unavailable() -> str | None:
-    return native.load() or nvrtc.why_unavailable()
-
-
 def _lower(on_gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-    route = routes.choose("fuse", ctx, params["implementation"], on_gpu, _why_unavailable)
+    route = routes.choose(
+        "fuse", ctx, params["implementation"], on_gpu, why_lacking=nvrtc.why_unavailable
+    )
 
     def rewritten(*flat: Array) -> list[Array]:
         if route is Route.JNP and not (on_gpu and params["implementation"] == "xla"):
