@@ -139,6 +139,12 @@ def test_custom_derivative_rules_are_kept(fuse, tree):
         assert_trees_close(gradient, [np.full(x.shape, 8.0) for x in tree])
 
 
+def test_a_rule_may_use_an_argument_that_its_function_ignores(fuse):
+    straight_through = jax.custom_jvp(lambda soft, hard: hard)
+    straight_through.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+    assert jax.grad(fuse(straight_through))(jnp.float32(0.3), jnp.float32(1)) == 1
+
+
 def test_vmap_couples_no_leaves_and_keeps_its_axis_name(fuse):
     f = fuse(lambda a, b: (2 * a - lax.pmean(a, "i"), 2 * b))
     a, b = jax.vmap(f, (0, None), (0, None), axis_name="i")(jnp.arange(3.0), jnp.ones(2))
@@ -186,3 +192,32 @@ def test_inside_shard_map(kernel_calls, tree):
 
     assert_trees_close(mapped(cwise.fuse(f))(tree, tree), mapped(f)(tree, tree), 1e-4, 1e-5)
     assert "fuse" in kernel_calls
+
+
+def sharded_inside(tree):
+    mapped = jax.shard_map(lambda x: lax.psum(x, "a"), in_specs=P("a"), out_specs=P())
+    return normalise([mapped(jax.reshard(x, P("a"))) for x in tree], 2.0)
+
+
+def with_unreduced_gradients(tree):
+    reduced = [jax.reshard(x, P(reduced={"a"})) for x in tree]
+    grads = jax.grad(lambda tree: sum((x * x).sum() for x in tree))(reduced)
+    return [2 * jax.reshard(g, P()) for g in grads]
+
+
+@pytest.mark.parametrize("f", [sharded_inside, with_unreduced_gradients])
+def test_collectives_inside(kernel_calls, tree, f):
+    with jax.set_mesh(make_mesh("explicit")):
+        tree = jax.device_put(tree, P())
+        assert_trees_close(cwise.fuse(f)(tree), jax.jit(f)(tree))
+    assert "fuse" in kernel_calls
+
+
+def test_gradients_of_integers_inside(fuse, tree):
+    def loss(params):
+        return params["steps"].sum() * optax.tree.norm(params["w"])
+
+    f, params = jax.grad(loss, allow_int=True), {"steps": jnp.arange(3), "w": tree}
+    assert_trees_close(fuse(f)(params)["w"], f(params)["w"])
+    assert fuse(f)(params)["steps"].dtype == jax.dtypes.float0
+    assert_trees_close(jax.grad(fuse(loss), allow_int=True)(params)["w"], f(params)["w"])

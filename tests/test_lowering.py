@@ -1,6 +1,5 @@
 """What programs hold when lowered for a GPU. None of this needs one."""
 
-
 import jax
 import jax.numpy as jnp
 import pytest

@@ -32,7 +32,7 @@ class Elementwise(Op):
       definition: The op on arrays that broadcast together. Half precision reaches it as float32.
       like: The positions of the operands whose dtype the result has. It is weakly typed if they
         all are.
-      widen: False for an op that only compares and selects, and so needs no wider dtype.
+      widen: False for an op that must see, and keep, its operands' own bits.
     """
 
     def __init__(
@@ -51,9 +51,8 @@ class Elementwise(Op):
         @inline_jit()
         def on_leaf(*operands: Array) -> Array:
             rank = max(x.ndim for x in operands)
-            (lined_up,) = sharding.shard_together(
-                [[shapes.pad_trailing(x, rank) for x in operands]]
-            )
+            padded = [shapes.pad_trailing(x, rank) for x in operands]
+            (lined_up,) = sharding.shard_together([padded])
             result = definition(*(map(dtypes.widen, lined_up) if widen else lined_up))
             weak = all(jax.typeof(operands[k]).weak_type for k in like)
             return dtypes.convert(result, operands[like[0]].dtype, weak=weak)

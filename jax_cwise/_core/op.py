@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jax_cwise._core import columns, dtypes, routes, sharding
+from jax_cwise._core import columns, compat, dtypes, routes, sharding
 from jax_cwise._core.columns import Column
 from jax_cwise._core.routes import Route
 from jax_cwise._core.sharding import Aval
@@ -32,7 +32,7 @@ class Op(abc.ABC):
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
         batching.fancy_primitive_batchers[primitive] = self._batch
-        pe.dce_rules[primitive] = self._drop_unused_leaves
+        pe.dce_rules[primitive] = compat.dce_rule(self._drop_unused_leaves)
         pe.custom_partial_eval_rules[primitive] = self._partial_eval
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
@@ -73,8 +73,7 @@ class Op(abc.ABC):
 
     # Sharing an equation must not tie a leaf's fate to that of the others.
 
-    def _drop_unused_leaves(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-        eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+    def _drop_unused_leaves(self, used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
         if all(used) or not any(used):
             return [used[0]] * len(eqn.invars), eqn if used[0] else None
         indices = [i for i, is_used in enumerate(used) if is_used]
@@ -110,13 +109,11 @@ class Op(abc.ABC):
 
         def compute(*flat: Array) -> list[Array]:
             operands = columns.split(flat, counts)
-            if route is Route.KERNEL_PER_SHARD:
-                return self.on_shards(
-                    operands, sharding.mesh_of(ctx.avals_in), ctx.avals_out, **params
-                )
-            return (self.with_kernel if route is Route.KERNEL else self.with_jnp)(
-                operands, **params
-            )
+            if route is Route.JNP:
+                return self.with_jnp(operands, **params)
+            if route is Route.KERNEL:
+                return self.with_kernel(operands, **params)
+            return self.on_shards(operands, sharding.mesh_of(avals), ctx.avals_out, **params)
 
         return mlir.lower_fun(compute, multiple_results=True)(ctx, *args)
 

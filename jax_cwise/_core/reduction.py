@@ -64,7 +64,6 @@ class Reduction(Op):
     ) -> list[Array]:
         """One sum for each leaf, or one for all. A sum keeps the `kept` leading axes."""
         params = dict(dtype=dtype, implementation=implementation, kept=kept, per_leaf=per_leaf)
-
         leaves = sharding.vary_together(columns.leaves(operands))
 
         def reduce(_: Any, indices: list[int]) -> list[Array]:
@@ -138,11 +137,9 @@ class Reduction(Op):
     def _abstract_eval(self, *avals: Aval, **params: Any) -> list[Aval]:
         on_leaf = functools.partial(self._on_leaf, kept=params["kept"], dtype=params["dtype"])
         sums = result_types(on_leaf, columns.leaves(columns.split(avals, params["counts"])))
-        return (
-            sums
-            if params["per_leaf"]
-            else result_types(lambda *x: _add(x), [(*dict.fromkeys(sums),)])
-        )
+        if params["per_leaf"]:
+            return sums
+        return result_types(lambda *terms: _add(terms), [tuple(dict.fromkeys(sums))])
 
     def _jvp(self, primals: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
         results = self.primitive.bind(*primals, **params)
@@ -200,11 +197,10 @@ def psum(sums: Sequence[Array], axes: tuple[Any, ...]) -> list[Array]:
     if not axes:
         return list(sums)
     flat = jnp.concatenate([x.ravel() for x in sums])
-    flat = (
-        lax.psum((~flat).astype(np.int32), axes) == 0
-        if flat.dtype == bool
-        else lax.psum(flat, axes)
-    )
+    if flat.dtype == bool:
+        flat = lax.psum((~flat).astype(np.int32), axes) == 0
+    else:
+        flat = lax.psum(flat, axes)
     parts = lax.split(flat, [x.size for x in sums])
     return [part.reshape(x.shape) for part, x in zip(parts, sums, strict=True)]
 

@@ -3,7 +3,7 @@
 import enum
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax.interpreters import mlir
@@ -11,7 +11,6 @@ from jax.sharding import AxisType
 
 from jax_cwise._core import native, sharding
 from jax_cwise._core.arguments import Implementation
-from jax_cwise._core.sharding import Aval
 
 
 class Route(enum.Enum):
@@ -72,11 +71,10 @@ def _why_unsuited(ctx: mlir.LoweringRuleContext, on_gpu: bool) -> str | None:
     if not on_gpu:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         return f"the program is lowered for {platforms}, not an NVIDIA GPU."
-    avals: Sequence[Aval] = ctx.avals_in
     if _sees_whole_arrays(ctx):
         return None
-    mesh = sharding.mesh_of(avals)
-    if mesh is None or (AxisType.Auto in _types_of_split_axes(mesh)):
+    mesh = sharding.mesh_of(ctx.avals_in)
+    if mesh is None or AxisType.Auto in _types_of_split_axes(mesh):
         return (
             "the program spans several devices and leaves the sharding to XLA, which would gather "
             "a kernel's operands. Use a mesh of Explicit axes, or call it inside jax.shard_map."

@@ -36,6 +36,13 @@ def reshard_like(x: Array, aval: Aval) -> Array:
     return x if spec_of(jax.typeof(x)) == spec_of(aval) else jax.reshard(x, aval.sharding)
 
 
+def owes_a_sum(aval: Aval) -> bool:
+    """Whether the array, or its cotangent, is unreduced."""
+    return any(
+        kind.reduced or kind.unreduced for kind in (aval.sharding.spec, aval.manual_axis_type)
+    )
+
+
 def settled(function: str, x: Array) -> Array:
     """`x` without a sum that it, or its cotangent, still owes.
 
@@ -50,11 +57,14 @@ def settled(function: str, x: Array) -> Array:
     return jax.reshard(x, NamedSharding(aval.sharding.mesh, PartitionSpec(*spec_of(aval))))
 
 
-def vary_like(x: Array, aval: Aval) -> Array:
-    """`x`, varying over the manual axes that the type `aval` does."""
-    missing = aval.manual_axis_type.varying - varying(x)
-    in_order = tuple(name for name in aval.sharding.mesh.axis_names if name in missing)
-    return lax.pcast(x, in_order, to="varying") if missing else x
+def vary(x: Array, axes: frozenset[Hashable]) -> Array:
+    """`x`, varying over at least these manual axes."""
+    if not (missing := axes - varying(x)):
+        return x
+    in_order = tuple(
+        name for name in jax.sharding.get_abstract_mesh().axis_names if name in missing
+    )
+    return lax.pcast(x, in_order, to="varying")
 
 
 def vary_together(leaves: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
@@ -62,18 +72,9 @@ def vary_together(leaves: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
 
     The transpose of this cast is the `psum` that the gradient of a replicated operand needs.
     """
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    if not manual:
+    if not jax.sharding.get_abstract_mesh().manual_axes:
         return list(leaves)
-
-    def vary(x: Array, missing: tuple[Hashable, ...]) -> Array:
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    def missing_axes(x: Array, leaf: Sequence[Array]) -> tuple[Hashable, ...]:
-        missing = frozenset().union(*map(varying, leaf)) - varying(x)
-        return tuple(name for name in manual if name in missing)
-
-    return _cast_operands(leaves, missing_axes, vary)
+    return _cast_operands(leaves, lambda _, leaf: frozenset().union(*map(varying, leaf)), vary)
 
 
 def shard_together(leaves: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
@@ -81,7 +82,6 @@ def shard_together(leaves: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
 
     Broadcasting lets a replicated operand meet a sharded one. This only slices the former.
     """
-
     mesh = mesh_of([jax.typeof(x) for leaf in leaves for x in leaf])
     if mesh is None:
         return list(leaves)

@@ -41,7 +41,9 @@ class Environment:
         if not isinstance(value.aval, jax.core.ShapedArray):
             return x  # A token.
         x = x if isinstance(x, Array) else jnp.asarray(x, value.aval.dtype)
-        return x if aval is None else sharding.vary_like(shapes.broadcast_to(x, aval), aval)
+        if aval is None:
+            return x
+        return sharding.vary(shapes.broadcast_to(x, aval), aval.manual_axis_type.varying)
 
     def read_shared_or_stacked(self, values: Sequence[Value]) -> Array:
         return self.read(values[0]) if len(set(values)) == 1 else self.stack(values)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax_cwise._core import columns, sharding
 from jax_cwise._fuse import expressions, graph, kernel, plan
 from jax_cwise._fuse.environment import Environment
+from jax_cwise._fuse.flatten import flatten
 from jax_cwise._fuse.graph import Jaxpr, Kind, Node, Value
 from jax_cwise._fuse.program import Program
 from jax_cwise._fuse.regions import Region
@@ -41,7 +42,7 @@ def run(
     """
     avals = jaxpr.out_avals
     returned = range(len(avals)) if returned is None else returned
-    flat = graph.build(jaxpr, returned, expand_trees=target is None)
+    flat = flatten(jaxpr, returned, expand_trees=target is None)
     results = dict(zip(returned, flat.outputs, strict=True))
     buffers = {results[i]: flat.inputs[arg] for i, arg in reuse.items() if i in results}
 
@@ -164,5 +165,5 @@ def _bind(eqn: Any, args: Sequence[Array]) -> list[Array]:
 
 def _bind_at(eqn: Any, args: Sequence[Array], shape: tuple[int, ...]) -> Array:
     """An elementwise equation at another shape than it was traced with."""
-    pairs = zip(args, eqn.invars, strict=True)
-    return _bind(eqn, [sharding.vary_like(jnp.broadcast_to(x, shape), v.aval) for x, v in pairs])[0]
+    varying = eqn.outvars[0].aval.manual_axis_type.varying
+    return _bind(eqn, [sharding.vary(jnp.broadcast_to(x, shape), varying) for x in args])[0]

@@ -4,7 +4,8 @@ import collections
 import textwrap
 from collections.abc import Iterable
 
-from jax_cwise._fuse import graph, plan
+from jax_cwise._fuse import plan
+from jax_cwise._fuse.flatten import flatten
 from jax_cwise._fuse.graph import Jaxpr, Node
 
 
@@ -12,7 +13,7 @@ def report(jaxpr: Jaxpr) -> str:
     lines: list[str] = []
     nested: list[str] = []
     left: dict[str, list[Node]] = collections.defaultdict(list)
-    for stage in plan.make(graph.build(jaxpr)):
+    for stage in plan.make(flatten(jaxpr)):
         match stage:
             case plan.Kernel(regions):
                 program = regions[0].program

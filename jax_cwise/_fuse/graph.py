@@ -1,4 +1,4 @@
-"""A jaxpr as one flat graph, with each equation sorted by what a kernel could do with it.
+"""A flat graph of equations, each sorted by what a kernel could do with it.
 
 An array that holds one value throughout, such as a broadcast scalar, is represented by that
 scalar. Whatever needs the array broadcasts it again.
@@ -6,20 +6,13 @@ scalar. Whatever needs the array broadcasts it again.
 
 import dataclasses
 import enum
-import itertools
-import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
-from jax.sharding import PartitionSpec
+from jax.extend.core import JaxprEqn
 
-from jax_cwise._core import columns, sharding
-from jax_cwise._core.op import Op
 from jax_cwise._core.sharding import Aval
-from jax_cwise._fuse import expressions
 
 Jaxpr = Any  # Closed. JAX 0.12 has one class where earlier versions have two.
 
@@ -66,204 +59,6 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
-
-
-def build(
-    jaxpr: Jaxpr, returned: Sequence[int] | None = None, *, expand_trees: bool = False
-) -> Graph:
-    """The part of a jaxpr that its effects and its `returned` results need; by default all.
-
-    Our ops become the equations of their jnp definitions. A tree op keeps its own kernel,
-    unless it adjoins other elementwise work or `expand_trees`.
-    """
-    builder = _Builder(range(sys.maxsize) if expand_trees else ())
-    graph = builder.build(jaxpr, returned)
-    joining = _joining(builder.tree_ops, graph)
-    return _Builder(joining).build(jaxpr, returned) if joining else graph
-
-
-def _joining(tree_ops: dict[Node, int], graph: Graph) -> set[int]:
-    def is_fusible(node: Node | None) -> bool:
-        return node is not None and (node in tree_ops or node.kind in (Kind.MAP, Kind.REDUCE))
-
-    return {
-        tree_ops[end]
-        for node in filter(is_fusible, graph.nodes)
-        for value in node.inputs
-        if not value.is_scalar and is_fusible(value.node)
-        for end in (node, value.node)
-        if end in tree_ops
-    }
-
-
-class _Builder:
-    def __init__(self, expanded: Container[int]) -> None:
-        self.nodes: list[Node] = []
-        self.tree_ops: dict[Node, int] = {}  # Those that could be expanded, with their numbers.
-        self._expanded = expanded
-        self._numbers = itertools.count()
-        self._scalars: dict[Any, Node] = {}
-
-    def build(self, jaxpr: Jaxpr, returned: Sequence[int] | None) -> Graph:
-        inputs = [Value(aval) for aval in jaxpr.in_avals]
-        outputs = self._inline(jaxpr, inputs)
-        outputs = outputs if returned is None else [outputs[i] for i in returned]
-        live, nodes = set(outputs), []
-        for node in reversed(self.nodes):
-            if node.eqn.effects or not live.isdisjoint(node.outputs):
-                live.update(node.inputs)
-                nodes.append(node)
-        return Graph(inputs, nodes[::-1], outputs)
-
-    def _inline(self, closed: Jaxpr, args: Sequence[Value]) -> list[Value]:
-        jaxpr = closed.jaxpr
-        env = dict(zip(jaxpr.invars, args, strict=True))
-        for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-            env[var] = Value(var.aval, constant=constant)
-
-        def read(atom: Any) -> Value:
-            return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._add(eqn, list(map(read, eqn.invars))), strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    def _add(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        if (callee := _callee(eqn)) is not None:
-            results = self._inline(callee, inputs)
-            return [results[i] for i in eqn.params.get("returned", range(len(results)))]
-        if _changes_no_value(eqn, inputs):
-            return inputs
-
-        number = None
-        if (op := Op.of(eqn.primitive)) is not None:
-            params = eqn.params
-            unforced = params["implementation"] is None and params.get("reuse") is None
-            if params["implementation"] == "xla" or (unforced and max(params["counts"]) == 1):
-                return self._inline(_definition(op, eqn), inputs)
-            number = next(self._numbers) if unforced and _suits_regions(eqn) else None
-            if number is not None and number in self._expanded:
-                return self._inline(_definition(op, eqn), inputs)
-
-        kind, reason = (Kind.OTHER, "keeps its own kernel") if op else _classify(eqn, inputs)
-        if (scalars := _stacked_scalars(eqn, inputs)) is not None:
-            kind, reason, inputs = Kind.STACK, "", scalars
-        node = Node(kind, eqn, inputs, len(self.nodes), reason=reason)
-        if kind is Kind.SCALAR:  # Every leaf tends to repeat the same scalar arithmetic.
-            operands = (v if (x := literal(v)) is None else (x.dtype, x.tobytes()) for v in inputs)
-            result: Aval = eqn.outvars[0].aval
-            key = (eqn.primitive, result.manual_axis_type, *eqn.params.items(), *operands)
-            if (earlier := self._scalars.setdefault(key, node)) is not node:
-                return earlier.outputs
-        avals = [var.aval for var in eqn.outvars]
-        node.outputs = [Value(_scalar(a) if kind is Kind.SCALAR else a, node) for a in avals]
-        self.nodes.append(node)
-        if number is not None:
-            self.tree_ops[node] = number
-        return node.outputs
-
-
-def _callee(eqn: JaxprEqn) -> Jaxpr | None:
-    """The body of a call that means nothing more than its body, once derivatives are taken."""
-    params = eqn.params
-    if _is_annotated(eqn):
-        return None
-    match eqn.primitive.name:
-        case "custom_jvp_call" | "custom_vjp_call" | "closed_call":
-            return params["call_jaxpr"]
-        case "cwise_fuse" if params["implementation"] is None:
-            return params["jaxpr"]
-        case "jit":
-            shardings = (*params["in_shardings"], *params["out_shardings"])
-            constrained = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
-            laid_out = any((*params["in_layouts"], *params["out_layouts"]))
-            return None if constrained or laid_out else params["jaxpr"]
-    return None
-
-
-def _is_annotated(eqn: JaxprEqn) -> bool:
-    return bool(eqn.ctx.compute_type or eqn.ctx.xla_metadata)
-
-
-def _changes_no_value(eqn: JaxprEqn, inputs: list[Value]) -> bool:
-    match eqn.primitive.name:
-        case "copy" | "stop_gradient" | "pvary" | "name":
-            return True
-        case "convert_element_type" if eqn.params["sharding"] is None:
-            return eqn.params["new_dtype"] == inputs[0].aval.dtype
-        case "broadcast_in_dim" | "reshape" | "squeeze":
-            return len(inputs) == 1 and inputs[0].is_scalar
-    return False
-
-
-def _definition(op: Op, eqn: JaxprEqn) -> Jaxpr:
-    def evaluate(*flat: jax.Array) -> list[jax.Array]:
-        return op.with_jnp(columns.split(flat, eqn.params["counts"]), **eqn.params)
-
-    with eqn.ctx.manager:
-        return jax.make_jaxpr(evaluate)(*(var.aval for var in eqn.invars))
-
-
-def _suits_regions(eqn: JaxprEqn) -> bool:
-    """Whether regions could do all of a tree op's work."""
-    avals: list[Aval] = [var.aval for var in eqn.invars]
-    leaves = columns.leaves(columns.split(avals, eqn.params["counts"]))
-    return not eqn.params.get("kept") and all(
-        len({aval.shape for aval in leaf} - {()}) <= 1
-        and all(aval.dtype in expressions.C_TYPES for aval in leaf)
-        for leaf in leaves
-    )
-
-
-def _stacked_scalars(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
-    """The elements of a vector that the equation puts together from scalars."""
-    avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    if eqn.primitive.name not in ("stack", "concatenate") or avals[-1].ndim != 1:
-        return None
-    scalars = []
-    for value, aval in zip(inputs, avals, strict=False):
-        if value.node and value.node.kind is Kind.STACK:
-            scalars += value.node.inputs
-        elif value.is_scalar and aval.size == 1 and aval.dtype in expressions.C_TYPES:
-            scalars.append(value)
-        else:
-            return None
-    return scalars
-
-
-def _classify(eqn: JaxprEqn, inputs: list[Value]) -> tuple[Kind, str]:
-    name = eqn.primitive.name
-    avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    if eqn.effects:
-        return Kind.OTHER, "has an effect"
-    if _is_annotated(eqn):
-        return Kind.OTHER, "carries instructions for XLA"
-    if len(eqn.outvars) != 1:
-        return Kind.OTHER, "is not elementwise"
-    *types, result = (getattr(aval, "dtype", None) for aval in avals)
-    if unknown := [dtype for dtype in (*types, result) if dtype not in expressions.C_TYPES]:
-        return Kind.OTHER, f"has dtype {unknown[0]}"
-    arrays = [value.aval for value in inputs if not value.is_scalar]
-    if any(aval.size == 0 for aval in avals):
-        return Kind.OTHER, "is empty"
-
-    if name in expressions.REDUCTIONS:
-        if avals[-1].shape != () or not arrays or result != types[0]:
-            return Kind.OTHER, "is not a full reduction"
-        if any(sharding.spec_of(arrays[0])):
-            return Kind.OTHER, "reduces a sharded array"
-        return Kind.REDUCE, ""
-    if expressions.template(name, eqn.params, types, result) is None:  # type: ignore[arg-type]
-        return Kind.OTHER, "is not an elementwise op that kernels have"
-    if any(aval.shape != avals[-1].shape for aval in arrays):
-        return Kind.OTHER, "broadcasts an array"
-    if any(sharding.spec_of(aval) != sharding.spec_of(avals[-1]) for aval in arrays):
-        return Kind.OTHER, "mixes shardings"
-    return Kind.MAP if arrays else Kind.SCALAR, ""
-
-
-def _scalar(aval: Aval) -> Aval:
-    return aval.update(shape=(), sharding=aval.sharding.update(spec=PartitionSpec()))
 
 
 def literal(value: Value) -> np.ndarray | None:

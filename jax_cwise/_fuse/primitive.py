@@ -6,18 +6,19 @@ Transformations evaluate the jaxpr unfused, and so keep its custom derivative ru
 """
 
 import functools
+import itertools
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jax_cwise._core import routes, sharding
+from jax_cwise._core import compat, routes, sharding
 from jax_cwise._core.op import is_zero, zero_tangent
 from jax_cwise._core.routes import Route
-from jax_cwise._fuse import execute, graph, nvrtc
+from jax_cwise._fuse import execute, nvrtc
 from jax_cwise._fuse.graph import Jaxpr
 
 fuse_p = Primitive("cwise_fuse")
@@ -78,17 +79,26 @@ def _batch(axis: Any, args: Any, dims: Any, **params: Any) -> tuple[list[Array],
 
 
 def _depends_on(positions: list[int], jaxpr: Jaxpr, returned: Any, **_: Any) -> list[bool]:
-    """Which results may vary with these arguments, or with a named axis."""
-    found = graph.build(jaxpr, returned, expand_trees=True)
-    reached = {found.inputs[i] for i in positions}
-    for node in found.nodes:
-        if node.eqn.effects or not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-    return [value in reached for value in found.outputs]
+    """Which results may vary with these arguments, or with a named axis.
+
+    It looks into `jit` alone: a custom rule may use an argument that its function ignores.
+    """
+    reached = {jaxpr.jaxpr.invars[i] for i in positions}
+
+    def is_reached(atom: Any) -> bool:
+        return not isinstance(atom, Literal) and atom in reached
+
+    for eqn in jaxpr.jaxpr.eqns:
+        own = [i for i, atom in enumerate(eqn.invars) if is_reached(atom)]
+        if eqn.primitive.name == "jit" and (own or eqn.effects):
+            inner = _depends_on(own, eqn.params["jaxpr"], range(len(eqn.outvars)))
+            reached.update(itertools.compress(eqn.outvars, inner))
+        elif own or eqn.effects:
+            reached.update(eqn.outvars)
+    return [is_reached(jaxpr.jaxpr.outvars[i]) for i in returned]
 
 
-def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None
     kept = [i for i, is_used in enumerate(used) if is_used]
@@ -116,6 +126,6 @@ def _lower(on_gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: An
 ad.primitive_jvps[fuse_p] = _jvp
 ad.primitive_transposes[fuse_p] = _transpose
 batching.fancy_primitive_batchers[fuse_p] = _batch
-pe.dce_rules[fuse_p] = _drop_unused
+pe.dce_rules[fuse_p] = compat.dce_rule(_drop_unused)
 mlir.register_lowering(fuse_p, functools.partial(_lower, False))
 mlir.register_lowering(fuse_p, functools.partial(_lower, True), platform="cuda")
