@@ -197,6 +197,21 @@ def row_sums() -> Iterator[Case]:
             )
 
 
+def broadcast_bounds() -> Iterator[Case]:
+    def inputs(shape: tuple[int, int]) -> list[jax.Array]:
+        bound = abs(random(shape, "float32"))
+        return [random((2**18, 256), "float32"), -bound, bound]
+
+    for name, shape in ("row", (2**18, 1)), ("column", (1, 256)):
+        yield Case(
+            f"large/clip, bounds for each {name}/float32",
+            functools.partial(inputs, shape),
+            cwise.clip,
+            {"jnp": jnp.clip},
+            {},
+        )
+
+
 def small() -> Iterator[Case]:
     for log2 in 10, 13, 16, 19, 22:
         for name in "reciprocal", "clip", "select", "l2_loss":
@@ -236,7 +251,7 @@ def chains() -> Iterator[Case]:
 
 
 def on_gpu() -> Iterator[Case]:
-    for cases in large, selects, row_sums, small, eager, chains:
+    for cases in large, broadcast_bounds, selects, row_sums, small, eager, chains:
         yield from cases()
 
 

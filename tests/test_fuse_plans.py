@@ -125,7 +125,7 @@ def test_explain_says_what_stays_and_why():
 
     report = cwise.fuse(f).explain(tree(2))
     assert "has an effect: debug" in report and "has dtype complex64" in report
-    assert "dot_general x2" in report and "broadcasts an array: mul x2" in report
+    assert "dot_general x2" in report and re.search("broadcasts an array: .*mul x2", report)
 
 
 def double(tree):

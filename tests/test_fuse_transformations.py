@@ -79,6 +79,14 @@ def test_other_dtypes_empty_leaves_and_results_that_are_arguments(fuse, tree):
     jax.tree.map(assert_bits, actual, expected)
 
 
+def test_functions_that_newer_jax_expands_late(fuse, tree):
+    def f(tree):
+        scaled = [jnp.ldexp(x, 2) + jnp.searchsorted(jnp.arange(3.0), x) for x in tree]
+        return normalise(scaled, jnp.einsum("ij,ij", tree[0], tree[0]))
+
+    assert_trees_close(fuse(f)(tree), f(tree))
+
+
 def test_effects_keep_their_order(fuse, tree):
     seen = []
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+from jax.interpreters import partial_eval
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -26,3 +27,9 @@ def dce_rule(rule: Callable[[list[bool], Any], T]) -> Callable[..., T]:
 def is_annotated(eqn: Any) -> bool:
     """Whether an equation carries instructions for XLA. From 0.12, placement is a primitive."""
     return bool(getattr(eqn.ctx, "compute_type", None) or eqn.ctx.xla_metadata)
+
+
+def without_hijax(jaxpr: Any) -> Any | None:
+    """A jaxpr with JAX's high-level primitives expanded. None if this JAX has no public way."""
+    lower = getattr(partial_eval, "lower_jaxpr2", None)
+    return lower and lower(jaxpr)

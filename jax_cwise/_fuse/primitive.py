@@ -108,6 +108,13 @@ def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     )
 
 
+def _to_lojax(*args: Array, **params: Any) -> list[Array]:
+    """JAX calls this before lowering, if the jaxpr holds high-level primitives."""
+    if (jaxpr := compat.without_hijax(params["jaxpr"])) is None:
+        return _unfused(*args, **params)
+    return fuse_p.bind(*args, **{**params, "jaxpr": jaxpr})
+
+
 def _lower(on_gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
     route = routes.choose(
         "fuse", ctx, params["implementation"], on_gpu, why_lacking=nvrtc.why_unavailable
@@ -123,6 +130,7 @@ def _lower(on_gpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: An
     return mlir.lower_fun(rewritten, multiple_results=True)(ctx, *args)
 
 
+fuse_p.to_lojax = _to_lojax  # type: ignore[method-assign]
 ad.primitive_jvps[fuse_p] = _jvp
 ad.primitive_transposes[fuse_p] = _transpose
 batching.fancy_primitive_batchers[fuse_p] = _batch
