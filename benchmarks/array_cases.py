@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ class Op(NamedTuple):
     ours: Step
     jnp: Step
     torch: Step  # Takes the torch module first.
-    operands: str  # x: an array, c: an array of booleans, l and h: scalar bounds.
+    # x: an array, s: one whose sum fits float16, c: booleans, l and h: scalar bounds.
+    operands: str
     dtypes: list[str]
 
 
@@ -74,18 +76,20 @@ OPS = {
     ),
     "clip": Op(cwise.clip, jnp.clip, _clamp, "xlh", FLOATS + INTEGERS),
     "select": Op(cwise.select, jnp.where, lambda t, *a: t.where(*a), "cxx", FLOATS + SIGNED),
-    "l2_loss": Op(cwise.l2_loss, _l2_loss, lambda t, x: t.linalg.vector_norm(x), "x", FLOATS),
+    "l2_loss": Op(cwise.l2_loss, _l2_loss, lambda t, x: t.linalg.vector_norm(x), "s", FLOATS),
 }
 
 
 def _operands(kinds: str, size: int, dtype: str) -> list[jax.Array]:
     bounds = {"l": 1, "h": 100} if "int" in dtype else {"l": -1, "h": 1}
-    return [
-        jnp.asarray(bounds[kind], dtype)
-        if kind in bounds
-        else random((size,), "bool" if kind == "c" else dtype, seed)
-        for seed, kind in enumerate(kinds)
-    ]
+
+    def operand(seed: int, kind: str) -> jax.Array:
+        if kind in bounds:
+            return jnp.asarray(bounds[kind], dtype)
+        values = random((size,), "bool" if kind == "c" else dtype, seed)
+        return values / 64 if kind == "s" else values
+
+    return list(map(operand, itertools.count(), kinds))
 
 
 def _in_torch(step: Step) -> Step:
@@ -93,7 +97,7 @@ def _in_torch(step: Step) -> Step:
 
 
 def _case(group: str, name: str, op: Op, dtype: str, size: int, **targets: float) -> Case:
-    arrays = op.operands.count("x") + (op.ours is not cwise.l2_loss)
+    arrays = op.operands.count("x") + 1  # The result, or what a sum reads.
     moved = size * (arrays * jnp.dtype(dtype).itemsize + op.operands.count("c"))
     torch_has_it = dtype in FLOATS or (dtype in INTEGERS[:5] and name != "reciprocal")
     return Case(

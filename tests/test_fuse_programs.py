@@ -103,7 +103,7 @@ def test_a_hundred_steps_of_optax(fuse, rng, name, gradients):
 
 
 def test_sizes_around_vectors_and_chunks(fuse, rng):
-    sizes = [n + d for n in (2, 16, 512, 1024, 2048, 8192, 32768) for d in (-1, 0, 1)]
+    sizes = [n + d for n in (2, 16, 512, 1024, 2048, 16384, 32768, 65536) for d in (-1, 0, 1)]
     for dtype in "int8", "float16", "int32":
 
         def f(tree):
@@ -113,7 +113,7 @@ def test_sizes_around_vectors_and_chunks(fuse, rng):
                 [x.max() for x in tree],
             )
 
-        tree = [rng.integers(1, 50, size).astype(dtype) for size in [*sizes, 1_200_001]]
+        tree = [rng.integers(1, 50, size).astype(dtype) for size in [*sizes, 17_000_001]]
         jax.tree.map(assert_bits, fuse(f)(tree), jax.jit(f)(tree))
         jax.tree.map(assert_bits, fuse(lambda t: f(t)[0])(tree), [x + x for x in tree])
 

@@ -65,8 +65,8 @@ def tile(program: Program, threads: int) -> Tiling:
     if not program.totals:
         vectors = 2 if inputs <= 2 else 1
         return Tiling(lanes, vectors, threads * vectors * lanes)
-    # A block's totals cost it a barrier and some scratch, so it takes 32 KB of each array.
-    return Tiling(lanes, 4 if inputs <= 2 else 2 if inputs <= 4 else 1, 2048 * lanes)
+    # A block's totals cost it a barrier and some scratch, so it takes 64 KB of each array.
+    return Tiling(lanes, 4 if inputs <= 2 else 2 if inputs <= 4 else 1, 4096 * lanes)
 
 
 def write(
