@@ -1,35 +1,23 @@
 """Coefficient-wise JAX primitives, with CUDA kernels and full derivative rules."""
 
-from jax_cwise import optax, tree
-from jax_cwise._fuse.api import fuse
-from jax_cwise._info import info
-from jax_cwise._ops.activation_grads import (
-    inv_grad,
-    reciprocal_grad,
-    rsqrt_grad,
-    sigmoid_grad,
-    sqrt_grad,
-    tanh_grad,
-)
-from jax_cwise._ops.clip import clip
-from jax_cwise._ops.l2_loss import l2_loss
-from jax_cwise._ops.reciprocal import inv, reciprocal
-from jax_cwise._ops.select import select
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "clip",
-    "fuse",
-    "info",
-    "inv",
-    "inv_grad",
-    "l2_loss",
-    "optax",
-    "reciprocal",
-    "reciprocal_grad",
-    "rsqrt_grad",
-    "select",
-    "sigmoid_grad",
-    "sqrt_grad",
-    "tanh_grad",
-    "tree",
-]
+from jax_cwise._core import native
+
+# A program from an export or the compilation cache must find its targets without being lowered.
+native.why_not_registered()
+
+if TYPE_CHECKING:
+    from jax_cwise._exports import *  # noqa: F403
+else:
+    # Primitives need `jax.extend`, which takes longer to import than all of this package.
+    def __getattr__(name: str) -> Any:
+        exports = importlib.import_module("jax_cwise._exports")
+        if name != "__all__" and name not in getattr(exports, "__all__", ()):
+            raise AttributeError(f"module 'jax_cwise' has no attribute {name!r}")
+        globals()[name] = getattr(exports, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -82,6 +82,18 @@ def test_import_is_silent_and_starts_no_backend():
     assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
 
 
+def test_the_first_use_may_be_inside_a_trace():
+    code = """
+import sys, jax, jax_cwise as cwise
+assert "jax_cwise._exports" not in sys.modules
+assert jax.jit(jax.grad(lambda x: cwise.tree.norm([cwise.clip(x, 0, 9)])))(2.0) == 1
+from jax_cwise import *
+assert reciprocal(4.0) == 0.25 and "fuse" in dir(cwise) and not hasattr(cwise, "absent")
+"""
+    run = python("-c", code)
+    assert run.returncode == 0, run.stderr
+
+
 @pytest.mark.kernels
 def test_the_command_reports_and_checks():
     run = python("-m", "jax_cwise")

@@ -96,7 +96,3 @@ def _covers(architecture: str, gpu: int) -> bool:
         return gpu == built
     has_ptx = kind != "-real" and not suffix
     return gpu >= built and (has_ptx or gpu // 10 == built // 10)
-
-
-# A program from an export or the compilation cache must find its targets without being lowered.
-why_not_registered()

@@ -46,7 +46,7 @@ class Launcher {
   void ForEachTable(const std::function<void(const Entry&, AnyTable&)>& launch) const;
 
   // `followed` promises another launch of ours straight after, which may then start
-  // early. XLA's kernels may not: they can read before they wait.
+  // early. XLA's kernels may not: nothing promises that they wait before they read.
   void Launch(cudaStream_t stream, bool followed = false) const;
 
  private:

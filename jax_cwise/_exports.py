@@ -1,0 +1,35 @@
+"""The public names, which `jax_cwise` loads on first use."""
+
+from jax_cwise import optax, tree
+from jax_cwise._fuse.api import fuse
+from jax_cwise._info import info
+from jax_cwise._ops.activation_grads import (
+    inv_grad,
+    reciprocal_grad,
+    rsqrt_grad,
+    sigmoid_grad,
+    sqrt_grad,
+    tanh_grad,
+)
+from jax_cwise._ops.clip import clip
+from jax_cwise._ops.l2_loss import l2_loss
+from jax_cwise._ops.reciprocal import inv, reciprocal
+from jax_cwise._ops.select import select
+
+__all__ = [
+    "clip",
+    "fuse",
+    "info",
+    "inv",
+    "inv_grad",
+    "l2_loss",
+    "optax",
+    "reciprocal",
+    "reciprocal_grad",
+    "rsqrt_grad",
+    "select",
+    "sigmoid_grad",
+    "sqrt_grad",
+    "tanh_grad",
+    "tree",
+]
