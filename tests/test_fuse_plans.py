@@ -158,6 +158,15 @@ def test_export_takes_jnp():
     assert "custom_call" not in exported.mlir_module()
 
 
+def test_export_with_cuda_holds_ptx_for_symbolic_shapes():
+    leaves = [jax.ShapeDtypeStruct(export.symbolic_shape("n, 3"), "f4")] * 2
+    fused = jax.jit(cwise.fuse(lambda t: [x / x.max() for x in t], implementation="cuda"))
+    allowed = [export.DisabledSafetyCheck.custom_call("jax_cwise_fuse_v1")]
+    exported = export.export(fused, platforms=["cuda"], disabled_checks=allowed)(leaves)
+    text = export.deserialize(exported.serialize()).mlir_module()
+    assert kernels_in(text) == ["fuse"] * 2 and ".target sm_75" in text
+
+
 def test_unused_results_are_not_computed():
     fused = cwise.fuse(lambda t: (double(t), [jnp.sin(x) for x in t]))
     assert 'outputs = "4"' in cuda_text(lambda t: fused(t)[0], tree(3))

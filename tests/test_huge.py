@@ -1,4 +1,4 @@
-"""More elements than 32 bits can count. These need about 20 GB on the GPU."""
+"""More elements than 32 bits can count."""
 
 import jax
 import jax.numpy as jnp
