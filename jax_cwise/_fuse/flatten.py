@@ -32,7 +32,7 @@ def flatten(
 
 def _joining(tree_ops: dict[Node, int], graph: Graph) -> set[int]:
     def is_fusible(node: Node | None) -> bool:
-        return node is not None and (node in tree_ops or node.kind in (Kind.MAP, Kind.REDUCE))
+        return node is not None and (node in tree_ops or node.in_a_region)
 
     return {
         tree_ops[end]

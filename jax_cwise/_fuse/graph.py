@@ -47,6 +47,10 @@ class Node:
     reason: str = ""  # Why an OTHER is not in a region.
 
     @property
+    def in_a_region(self) -> bool:
+        return self.kind in (Kind.MAP, Kind.REDUCE)
+
+    @property
     def branches(self) -> Sequence[Jaxpr]:
         """Those of a `cond`. One that picks by platform must stay as it is."""
         params = self.eqn.params

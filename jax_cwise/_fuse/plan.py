@@ -38,17 +38,13 @@ def make(graph: Graph) -> list[Kernel | Scalars | Xla]:
     stages: list[Kernel | Scalars | Xla] = []
     for _, indices in sorted(columns.groups(_depths(graph.nodes)).items()):  # From the end.
         nodes = [graph.nodes[i] for i in indices]
-        components = regions.connected([node for node in nodes if _in_a_region(node)])
+        components = regions.connected([node for node in nodes if node.in_a_region])
         found = [region for c in components if (region := regions.build(c, needed, cheap))]
-        others = [node for node in nodes if not _in_a_region(node)]
+        others = [node for node in nodes if not node.in_a_region]
         needed.update(v for region in found for v in region.arrays + region.scalars)
         needed.update(v for node in others for v in node.inputs)
         stages += reversed([*_group_others(others), *_group_regions(found, in_memory)])
     return stages[::-1]
-
-
-def _in_a_region(node: Node) -> bool:
-    return node.kind in (Kind.MAP, Kind.REDUCE)
 
 
 def _depths(nodes: list[Node]) -> list[int]:
@@ -61,7 +57,7 @@ def _depths(nodes: list[Node]) -> list[int]:
             next_effect = node
         for value in node.inputs:
             if value.node is not None:
-                barrier = not (value.node.kind is Kind.MAP and _in_a_region(node))
+                barrier = not (value.node.kind is Kind.MAP and node.in_a_region)
                 depths[value.node] = max(depths[value.node], depths[node] + barrier)
     return list(depths.values())
 

@@ -54,7 +54,7 @@ def clip(
 def _clip(tree: PyTree, limits: Any, implementation: Implementation, reuse: Reuse) -> PyTree:
     arguments.check_implementation("tree.clip", implementation)
     reused = arguments.reused_position("tree.clip", reuse, tree=0)
-    leaves = flatten("tree.clip", "tree", tree)
+    leaves = flatten("tree.clip", tree)
 
     def clip_dtype(indices: list[int]) -> list[Array]:
         name, dtype = leaves.names[indices[0]], leaves.arrays[indices[0]].dtype
@@ -126,7 +126,7 @@ def scale_down(
     limit = arguments.as_array(function, "max_norm", max_norm)
     (dtypes.FLOAT | dtypes.INTEGER).require(function, "max_norm", limit.dtype)
     _require_scalar(function, "max_norm", limit)
-    leaves = flatten(function, "tree", tree)
+    leaves = flatten(function, tree)
 
     norm = global_norm(function, leaves, axis_name, norm_by)
     limit = limit.astype(norm.dtype)

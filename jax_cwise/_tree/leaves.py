@@ -35,9 +35,9 @@ class Leaves(NamedTuple):
         return [self.arrays[i] for i in indices]
 
 
-def flatten(function: str, argument: str, tree: PyTree) -> Leaves:
+def flatten(function: str, tree: PyTree) -> Leaves:
     pairs, structure = jax.tree.flatten_with_path(tree)
-    names = [argument + jax.tree_util.keystr(path) for path, _ in pairs]
+    names = ["tree" + jax.tree_util.keystr(path) for path, _ in pairs]
     arrays = [arguments.as_array(function, n, x) for n, (_, x) in zip(names, pairs, strict=True)]
     return Leaves(arrays, names, structure)
 

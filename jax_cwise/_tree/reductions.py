@@ -48,7 +48,7 @@ def l2_loss(
       >>> cwise.tree.l2_loss({"w": jnp.array([1.0, 2.0]), "b": 2.0}).item()
       4.5
     """
-    leaves = flatten("tree.l2_loss", "tree", tree)
+    leaves = flatten("tree.l2_loss", tree)
     losses = _l2_losses("tree.l2_loss", leaves, per_leaf, axis_name, implementation)
     return leaves.structure.unflatten(losses) if per_leaf else losses[0]
 
@@ -70,7 +70,7 @@ def norm(
       >>> cwise.tree.norm([jnp.float16(300), jnp.float16(400)]).item()
       500.0
     """
-    leaves = flatten("tree.norm", "tree", tree)
+    leaves = flatten("tree.norm", tree)
     if not per_leaf:
         return global_norm("tree.norm", leaves, axis_name, implementation)
     losses = _l2_losses("tree.norm", leaves, True, axis_name, implementation)
@@ -94,7 +94,7 @@ def all_finite(
       False
     """
     arguments.check_implementation("tree.all_finite", implementation)
-    leaves = flatten("tree.all_finite", "tree", tree)
+    leaves = flatten("tree.all_finite", tree)
 
     def checked(x: Array) -> Array | None:
         if not jnp.issubdtype(x.dtype, jnp.inexact):
