@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "device/map.cuh"
-#include "device/reduce.cuh"
+#include "device/map_op.cuh"
+#include "device/reduce_op.cuh"
 #include "host/op.h"
 
 namespace cwise {
@@ -62,7 +62,7 @@ struct Elementwise {
   static constexpr bool kGated = false;  // See device/elementwise.cuh.
   static constexpr bool kTrees = false;  // Whether many leaves share a launch.
   template <class Functor, class Signature>
-  using Loop = MapLoop<Functor, Signature>;
+  using Loop = MapOp<Functor, Signature>;
   static const Handler* Bind(const Op& op) { return BindMap(op); }
 };
 
@@ -71,7 +71,7 @@ struct Summed {
   static constexpr bool kGated = false;
   static constexpr bool kTrees = true;
   template <class Functor, class Signature>
-  using Loop = ReduceLoop<Functor, Signature>;
+  using Loop = ReduceOp<Functor, Signature>;
   static const Handler* Bind(const Op& op) { return BindReduce(op); }
 };
 

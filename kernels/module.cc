@@ -24,15 +24,10 @@ NB_MODULE(_kernels, module) {
 #include "device_headers.inc"
   module.attr("headers") = headers;
 
-  // Python sizes tables and scratch by these, and so never restates a layout.
+  // Python sizes tables and scratch by these, and so never restates them.
   module.attr("least_part_bytes") = cwise::kMinPartBytes;
-  module.attr("fused_threads") = cwise::kFusedThreads;
-  module.attr("fused_partial_bytes") = sizeof(*cwise::FusedExtras::scratch);
-  module.def("fused_capacity", [](cwise::Index arrays) {
-    cwise::Index leaves = 0;
-    while (cwise::FusedArgumentBytes(leaves + 1, arrays) <= cwise::kMaxArgumentBytes) ++leaves;
-    return leaves;
-  });
+  module.attr("reduce_threads") = cwise::kReduceThreads;
+  module.attr("argument_bytes") = cwise::kMaxArgumentBytes;
 
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("cuda_version") = CUDART_VERSION;

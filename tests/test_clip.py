@@ -21,6 +21,14 @@ def test_values(ops, rng, dtype):
         assert_bits(ops.clip(x, low, high), reference.clip(x, low, high))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8"])
+def test_bounds_that_are_broadcast_alike(ops, rng, dtype):
+    x = random(rng, (3, 37, 48), dtype)
+    for shape in (48,), (37, 1), (3, 37, 1), (3, 1, 1), (37, 48):
+        low, high = random(rng, shape, dtype), random(rng, shape, dtype)
+        assert_bits(ops.clip(x, low, high), np.maximum(np.minimum(x, high), low))
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_every_byte_against_every_bound(ops, dtype):
     values = np.arange(256).astype(dtype)

@@ -62,6 +62,25 @@ def product(x, y, _):
     return jnp.tensordot(jnp.array([0, 1], x.dtype), jnp.stack([x, y]), 1)
 
 
+def along(axis, f):
+    return each(lambda x, y, s: f(x, y, axis % x.ndim) if x.ndim else wrap(x + s))
+
+
+def centred(x, y, axis):
+    return wrap(x - wrap((x * y).astype("f4").sum(axis, keepdims=True)).astype(x.dtype))
+
+
+def times_a_slice(x, y, axis):
+    return wrap(x * lax.index_in_dim(y, 0, axis))
+
+
+def with_a_history(x, y, s):
+    """The index may lie outside the buffer."""
+    history, i = jnp.stack([x, y, -x]), (2 * s).astype("i4")
+    history = history.at[i].set(wrap(history[i - 1] + y))
+    return jnp.maximum(history[i + 1], history[i])
+
+
 def loop(a, b, s):
     def body(carry, _):
         return (STEPS["subtract"](*carry, s), carry[0]), None
@@ -87,6 +106,12 @@ STEPS = {
     "stacked": lambda a, b, _: [wrap(x + jnp.stack([y.min() for y in b]).max()) for x in a],
     "all, any": each(lambda x, y, s: jnp.where((y < 2).all() | (x == s).any(), x, y)),
     "rows": each(lambda x, y, _: jnp.minimum(x, y.max(-1, keepdims=True)) if x.ndim else x),
+    "sums of columns": along(0, centred),
+    "sums of rows": along(-1, centred),
+    "sums of a middle axis": along(1, centred),
+    "broadcast row": along(0, times_a_slice),
+    "broadcast column": along(-1, times_a_slice),
+    "history": each(with_a_history),
     "shifted": each(shifted),
     "an element": lambda a, b, _: [wrap(x + b[0].ravel()[-1]) for x in a],
     "next leaf": next_of_its_shape,
@@ -105,7 +130,7 @@ STEPS = {
         wrap(x + total(cwise.tree.l2_loss(b)).astype(x.dtype)) for x in a
     ],
 }
-SHAPES = [(), (1,), (5,), (3, 7), (64,), (1029,), (8, 128), (3, 6001)]
+SHAPES = [(), (1,), (5,), (3, 7), (64,), (1029,), (8, 128), (3, 6001), (2500, 4), (3, 5, 8)]
 
 
 def random_function(rng):
@@ -144,7 +169,7 @@ CALLERS = {
 }
 
 
-@pytest.mark.parametrize("number", range(60))
+@pytest.mark.parametrize("number", range(72))
 def test_random_program(fuse, seed, number, monkeypatch, request):
     rng = np.random.default_rng([seed, number])
     if number % 2 == 0:

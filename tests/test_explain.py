@@ -10,6 +10,7 @@ from helpers import kernels_in
 from jax import lax
 
 import jax_cwise as cwise
+from jax_cwise._core import native
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -18,7 +19,8 @@ ARGS = jax.eval_shape(training.start)
 
 def test_a_kernel_has_its_leaves_its_line_and_the_launches_saved():
     report = cwise.jit(training.step, donate_argnums=0).explain(*ARGS)
-    assert type(report) is str and "kernel 2: 8 leaves; arrays in: 4, out: 3" in report
+    assert type(report) is str and "kernel 4: 8 leaves; arrays in: 4, out: 3" in report
+    assert "kernel 3: scalars; add" in report
     assert re.search(r"leaves: state\[.*\['b'\].* and 5 more", report)
     assert re.search(r"from .*training.py:\d+ \(step\)", report)
     assert "launches: 1 in place of about 8, which saves 7" in report
@@ -32,9 +34,15 @@ def test_it_lists_the_kernels_that_lowering_makes(f, implementation):
     jitted = cwise.jit(f, implementation=implementation)
     lowered = jitted.trace(*ARGS).lower(lowering_platforms=("cuda",)).as_text()
     report = jitted.explain(*ARGS)
-    assert len(re.findall(r"kernel \d+:", report)) == len(kernels_in(lowered))
+    assert report.count("launches:") == len(kernels_in(lowered))
     assert ("scan:" in report) == (f is training.steps)
     assert report.startswith("no kernels") == (implementation == "xla")
+
+
+def test_it_needs_no_compiled_kernels(monkeypatch):
+    monkeypatch.setattr(native, "MODULE", "jax_cwise._missing")
+    monkeypatch.setattr(native, "why_not_registered", lambda: "it is missing")
+    assert "launches: 1 in place of about 8" in cwise.jit(training.step).explain(*ARGS)
 
 
 def test_a_copy_that_reuse_causes_is_reported():

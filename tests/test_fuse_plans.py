@@ -65,13 +65,16 @@ def test_a_cheap_intermediate_is_computed_again():
     assert kernels(f, tree(3, "f2"), jnp.float32(2)) == [(3, 1, 0), (3, 1, 1)]
 
 
-def test_what_feeds_a_partial_reduction_stays_with_it():
-    assert kernels(lambda tree: [(x * x).sum(0) for x in tree], tree(3)) == []
+def test_what_feeds_a_partial_reduction_is_not_written_out():
+    assert kernels(lambda tree: [(x * x).sum(0) for x in tree], tree(3)) == [(3, 1, 0)]
 
 
-def test_a_mask_makes_two_groups():
+def test_a_mask_makes_two_programs_in_one_kernel():
     optimizer = optax.adamw(1e-3, mask=lambda params: [i % 3 == 0 for i in range(len(params))])
-    assert sorted(kernels(*optimizer_step(optimizer, 9))) == [(3, 4, 3), (6, 4, 3)]
+    apply, *args = optimizer_step(optimizer, 9)
+    report = cwise.fuse(apply).explain(*args)
+    assert sorted(planned_kernels(report)) == [(3, 4, 3), (6, 4, 3)]
+    assert len(set(re.findall(r"kernel (\d+): \d+ leaves", report))) == 1
 
 
 def test_leaves_are_twins_however_deep_their_gradients_lie():
@@ -99,7 +102,7 @@ def test_a_region_without_a_twin_goes_to_xla_with_our_ops():
         (lambda t: 2 * cwise.clip(t[0], 0, 1, implementation="cuda"), ["clip"]),
         (lambda t: 2 * cwise.clip(t[0], 0, 1, reuse="x"), ["clip"]),
         (lambda t: 2 * cwise.tree.norm(t), ["l2_loss"]),
-        (lambda t: cwise.tree.norm([2 * x for x in t]), ["fuse"]),
+        (lambda t: cwise.tree.norm([2 * x for x in t]), ["fuse", "fuse"]),
         (lambda t: [2 * x for x in cwise.tree.clip(t, 0, 1)], ["fuse"]),
         (lambda t: cwise.tree.select(t[0][:, 0] > 0, [2 * x for x in t], t), ["fuse", "select"]),
         (cwise.fuse(lambda t: [2 * x for x in t]), ["fuse"]),
@@ -112,11 +115,11 @@ def test_which_of_our_ops_keep_their_kernels(kernels_for_small_trees, f, expecte
 def test_explain_says_what_stays_and_why():
     def f(xs):
         jax.debug.print("step")
-        return [(x.T @ x).astype("c8") * 2 + x[:1] for x in xs], [x * x[:1] for x in xs]
+        return [(x.T @ x).astype("c8") * 2 + x[:1] for x in xs], [x * x[::-1] for x in xs]
 
     report = cwise.fuse(f).explain(tree(2))
     assert "has an effect: debug" in report and "has dtype complex64" in report
-    assert "dot_general x2" in report and re.search("broadcasts an array: .*mul x2", report)
+    assert "dot_general x2" in report and re.search("with what it reads: .*mul x2", report)
 
 
 def double(tree):
@@ -160,7 +163,7 @@ def test_export_with_cuda_holds_ptx_for_symbolic_shapes():
 
 def test_unused_results_are_not_computed():
     fused = cwise.fuse(lambda t: (double(t), [jnp.sin(x) for x in t]))
-    assert 'outputs = "4"' in cuda_text(lambda t: fused(t)[0], tree(3))
+    assert re.search(r":3 = stablehlo.custom_call", cuda_text(lambda t: fused(t)[0], tree(3)))
 
 
 def test_no_text_of_the_users_reaches_the_source(monkeypatch):

@@ -221,5 +221,6 @@ def test_a_long_functor_is_inlined_for_few_elements(fuse, rng, reduce):
         return reduce(x)
 
     tree = [random(rng, size, "bfloat16") for size in (7, 40_001)]
-    assert "FusedLoop<Functor, 2, 1," in fuse(each(chain)).generated_source(tree)
+    source = fuse(each(chain)).generated_source(tree)
+    assert "SweepRows<2, 1>" in source or "Chunk<128, 2, 1>" in source
     assert_trees_close(fuse(each(chain))(tree), each(chain)(tree))

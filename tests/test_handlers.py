@@ -10,8 +10,9 @@ from jax.interpreters import mlir
 
 from jax_cwise._core import routes
 from jax_cwise._core.native import target_name
-from jax_cwise._fuse.codegen import kernel
-from jax_cwise._fuse.codegen.program import Program
+from jax_cwise._fuse.codegen import kernel, patterns
+from jax_cwise._fuse.codegen.call import Leaf, Twins
+from jax_cwise._fuse.codegen.program import Program, Row
 
 pytestmark = pytest.mark.cuda
 
@@ -102,18 +103,38 @@ def test_a_broadcast_operand_is_never_in_place(kernel_calls):
         jax.block_until_ready(Bound("cuda").select(x[0] > 0, x > 0, False))
 
 
-def test_generated_code_is_never_given_narrower_scalars_than_it_reads():
-    program = Program((), (np.dtype("f8"),), (), ("s0",), ())
-
+def run_generated(call, shared, leaves):
     def lower(ctx, *args):
-        def launch(scalars):
-            call = kernel.Call(program, [(), ()], {}, ())
-            return kernel.launch(call, routes.capabilities(ctx), [], [scalars])[0].astype("f4")
+        def launch(*args):
+            operands = kernel.Arrays(*jax.tree.unflatten(structure, args))
+            return kernel.launch(call, operands, routes.capabilities(ctx)).leaves[0][0].sum() > 0
 
         return mlir.lower_fun(launch, multiple_results=False)(ctx, *args)
 
-    narrow_p = Primitive("narrow")
-    narrow_p.def_abstract_eval(lambda _: jax.core.ShapedArray((), np.float32))
-    mlir.register_lowering(narrow_p, lower)
-    with jax.enable_x64(True), pytest.raises(Exception, match="2 elements of 8 bytes"):
-        jax.jit(narrow_p.bind)(np.ones(2, "f4")).block_until_ready()
+    arrays, structure = jax.tree.flatten((shared, leaves))
+    generated_p = Primitive("generated")
+    generated_p.def_abstract_eval(lambda *_: jax.core.ShapedArray((), bool))
+    mlir.register_lowering(generated_p, lower)
+    return jax.jit(generated_p.bind)(*arrays).item()
+
+
+@pytest.mark.x64
+def test_generated_code_is_never_given_narrower_scalars_than_it_reads():
+    call = [Twins(Program((), (np.dtype("f8"),), (), ("s0",)), [Leaf(())] * 2, per_leaf={0})]
+    assert run_generated(call, [np.ones(2, "f8")], [[], []])
+    with pytest.raises(Exception, match="2 elements of 8 bytes"):
+        run_generated(call, [np.ones(2, "f4")], [[], []])
+
+
+def test_generated_code_is_never_given_a_shorter_broadcast_or_history_than_it_reads():
+    f4, row = np.dtype("f4"), np.int32(0)
+    by_column = [Twins(Program((f4,), (), (), ("a0",)), [Leaf((3, 8), [patterns.of((3, 8), [1])])])]
+    assert run_generated(by_column, [], [[np.ones(8, f4)]])
+    with pytest.raises(Exception, match="8 elements of 4 bytes"):
+        run_generated(by_column, [], [[np.ones(3, f4)]])
+
+    picks = Program((f4,), (row.dtype,), (), ("a0",), rows_read=(Row(0, "s0"),))
+    history = [Twins(picks, [Leaf((8,), [None], rows=[5])])]
+    assert run_generated(history, [row], [[np.ones((5, 8), f4)]])
+    with pytest.raises(Exception, match="40 elements of 4 bytes"):
+        run_generated(history, [row], [[np.ones((4, 8), f4)]])

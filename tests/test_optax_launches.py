@@ -14,9 +14,6 @@ pytestmark = [pytest.mark.gpu_compiler, pytest.mark.usefixtures("standard_promot
 
 # docs/fuse.md lists these too.
 EXCEPTIONS = {
-    "adafactor": "reduces over some axes",
-    "sm3": "reduces over some axes",
-    "lbfgs": "reads and writes rows of its history",
     "noisy_sgd": "draws random bits",
 }
 COEFFICIENT_WISE = """
@@ -26,7 +23,7 @@ COEFFICIENT_WISE = """
 """.split()  # noqa: SIM905
 DEPRECATED = {"optimistic_adam"}
 
-ADAM = optax.adam(1e-3)
+ADAM, CLIP = optax.adam(1e-3), optax.clip_by_global_norm(1.0)
 OPTIMIZERS = {name: getattr(optax, name)(1e-3) for name in COEFFICIENT_WISE} | {
     "apply_if_finite": optax.apply_if_finite(ADAM, 3),
     "MultiSteps": optax.MultiSteps(ADAM, 3),
@@ -36,25 +33,51 @@ OPTIMIZERS = {name: getattr(optax, name)(1e-3) for name in COEFFICIENT_WISE} | {
     "dog": optax.contrib.dog(),
     "schedule_free_adamw": optax.contrib.schedule_free_adamw(),
 }
+IN_MANY_PASSES = {
+    "adafactor": optax.adafactor(1e-3, min_dim_size_to_factor=4),
+    "sm3": optax.sm3(1e-3),
+    "lbfgs": optax.lbfgs(0.1, linesearch=None),
+    "adaptive_grad_clip": optax.chain(optax.adaptive_grad_clip(0.1), ADAM),
+    "centralize": optax.chain(optax.centralize(), ADAM),
+}
 
 
 def test_every_optimizer_is_tested_or_listed():
     functions = inspect.getmembers(alias, inspect.isfunction)
     own = {name for name, f in functions if f.__module__ == alias.__name__ and name[0] != "_"}
-    assert own <= {*COEFFICIENT_WISE, *EXCEPTIONS, *DEPRECATED}
+    assert own <= {*COEFFICIENT_WISE, *IN_MANY_PASSES, *EXCEPTIONS, *DEPRECATED}
+
+
+def compiled(optimizer, leaves, takes_the_loss=False, seeds=()):
+    def update(params, state, grads, loss):
+        grads = [g / 8 for g in grads]  # Temporaries, as in a step.
+        extra = {"value": loss} if takes_the_loss else {}
+        updates, state = optimizer.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    tree = [jax.ShapeDtypeStruct((8, 9 + i)[i % 2 :], "f4") for i in range(leaves)]
+    args = tree, jax.eval_shape(optimizer.init, tree), tree, jax.ShapeDtypeStruct((), "f4")
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*seeds, *x.shape), x.dtype), args)
+    step = cwise.jit(jax.vmap(update) if seeds else update, donate_argnums=(0, 1))
+    return Optimised(step, *placed(args))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_launches_do_not_grow_with_the_leaves(name):
-    optimizer = OPTIMIZERS[name]
-
-    def update(params, state, grads, loss):
-        extra = {"value": loss} if name == "polyak_sgd" else {}
-        updates, state = optimizer.update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state
-
     # One launch for each leaf of either rank would be more than any of these has in all.
-    tree = [jax.ShapeDtypeStruct((8, 9 + i)[i % 2 :], "f4") for i in range(28)]
-    args = tree, jax.eval_shape(optimizer.init, tree), tree, jax.ShapeDtypeStruct((), "f4")
-    program = Optimised(cwise.jit(update, donate_argnums=(0, 1)), *placed(args))
+    program = compiled(OPTIMIZERS[name], 28, takes_the_loss=name == "polyak_sgd")
     assert program.launches < 14 and program.array_copies == 0
+
+
+@pytest.mark.parametrize("name", IN_MANY_PASSES)
+def test_nor_do_those_of_many_passes(name):
+    few, many = (compiled(IN_MANY_PASSES[name], leaves) for leaves in (16, 32))
+    # XLA may start the first loop of L-BFGS before the gradients' norm, and so on copies of them.
+    assert many.array_copies <= (32 if name == "lbfgs" else 0)
+    assert many.launches - many.array_copies <= few.launches - few.array_copies + 1
+
+
+@pytest.mark.parametrize("optimizer", [optax.lamb(1e-3), optax.chain(CLIP, ADAM)])
+def test_nor_do_they_under_vmap(optimizer):
+    few, many = (compiled(optimizer, leaves, seeds=(4,)) for leaves in (16, 32))
+    assert many.launches <= few.launches + 1

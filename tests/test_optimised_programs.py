@@ -43,9 +43,36 @@ def test_the_counts_see_what_plain_jax_launches_and_copies():
 
 def test_a_fused_update_costs_the_same_for_any_number_of_leaves():
     few, many = update(6), update(40)
-    assert few.kernels == many.kernels == {"fuse": 2}
-    assert max(few.launches, many.launches) <= 7
+    assert few.kernels == many.kernels == {"fuse": 3}
+    assert few.launches == many.launches == 3
     assert many.copies == 0 and many.temporary_bytes < 16_000
+
+
+def test_a_clip_a_mask_and_a_schedule_take_three_launches():
+    rate = optax.warmup_cosine_decay_schedule(1e-5, 3e-4, 100, 10_000)
+    adamw = optax.adamw(rate, mask=lambda tree: [x.ndim > 1 for x in tree])
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    leaves = [*tree(6), *[array(64)] * 6]
+    args = placed((leaves, jax.eval_shape(optimizer.init, leaves), leaves))
+    step = cwise.jit(training.update_with(optimizer), donate_argnums=(0, 1))
+    assert Optimised(step, *args).launches == 3
+
+
+def test_the_casts_of_weights_are_one_launch_and_gradients_need_none():
+    def step(weights, x):
+        def loss(weights):
+            h = x
+            for w in weights:
+                h = jnp.tanh(h @ w.astype(h.dtype))
+            return h.astype("f4").sum()
+
+        return [w - 0.1 * g for w, g in zip(weights, jax.grad(loss)(weights), strict=True)]
+
+    args = [array(64, 64)] * 9, array(32, 64, dtype="bfloat16")
+    report = cwise.jit(step, donate_argnums=0).explain(*args)
+    # The backward pass does not read the first weight, so XLA casts that one inside its product.
+    assert "kernel 1: 8 leaves; arrays in: 1, out: 1; convert_element_type\n" in report
+    assert "kernel 2: 9 leaves; arrays in: 2, out: 1; convert_element_type, mul, sub" in report
 
 
 @pytest.mark.parametrize(
@@ -130,7 +157,7 @@ def test_a_donated_argument_that_the_caller_still_needs_is_not_overwritten():
 
     args = placed((leaves, jax.eval_shape(adamw.init, leaves), leaves))
     program = Optimised(jax.jit(step, donate_argnums=(0, 1)), *args)
-    assert program.kernels == {"fuse": 1} and program.array_copies == 0
+    assert program.kernels == {"fuse": 2} and program.array_copies == 0
 
 
 def test_a_dead_temporary_is_overwritten():

@@ -56,7 +56,7 @@ def test_rows_are_reset_by_a_kernel_only_in_a_large_state():
 
 
 def test_inside_jit_a_small_tree_joins_the_generated_kernels():
-    assert kernels_in(cuda_text(cwise.jit(cwise.tree.norm), tree(8, 99))) == ["fuse"]
+    assert kernels_in(cuda_text(cwise.jit(cwise.tree.norm), tree(8, 99))) == ["fuse"] * 2
 
 
 def auto_reset(select):

@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from helpers import Bound, assert_trees_close, random
 
@@ -22,6 +23,8 @@ def program(ops, arrays):
         rows = x[:, 0] > y[:, 0]
         results += [ops.select(x > y, x, y), ops.select(rows, y[0], x + x, reuse="y")]
         results += [ops.clip(x, y[:, :1], y[0]), ops.clip(x, 1, y)]
+        x16, y16 = (z.ravel()[:960].reshape(15, 64) for z in (x, y))
+        results += [ops.clip(x16, y16[0], y16[1]), ops.clip(x16, y16[:, :1], y16[:, 1:2])]
         if x.dtype != "u1":
             loss = jax.vmap(
                 jax.value_and_grad(lambda x: ops.l2_loss(ops.clip(x, -1, 1), dtype="f4"))
@@ -36,6 +39,16 @@ def program(ops, arrays):
 
     def normalise(tree):
         return [x / (1 + abs(x).max()) for x in tree], [(x > 0).sum() for x in tree]
+
+    def factored(tree, histories, i):
+        tree = [x * x.max(0) + x.min(1, keepdims=True) for x in tree]
+        top = jnp.stack([x.max() for x in tree]).max()
+        return [h.at[i].set(h[i - 1] + x / top) for h, x in zip(histories, tree, strict=True)]
+
+    matrices = [x.astype("f4") for x in (*floats, floats[1][:, :4000].T, floats[1][:, 1:])]
+    histories = [jnp.stack([x, -x]) for x in matrices]
+    fused = cwise.fuse(factored, implementation=ops.implementation)
+    results += [fused(matrices, histories, jnp.int32(1))]
 
     twins = [x[i].astype("f4") for x in floats for i in range(3)]
     return [*results, cwise.fuse(normalise, reuse="tree", implementation=ops.implementation)(twins)]

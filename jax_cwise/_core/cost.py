@@ -15,15 +15,15 @@ T = TypeVar("T")
 Policy = Implementation | Literal["by cost"]
 
 XLA_LAUNCH = 1.3
-OUR_LAUNCH = 3.7
+OUR_LAUNCH = 2.3
 BYTES_PER_MICROSECOND = 3e6
 # The temporary arrays that one call may keep alive together, where XLA would need one at a time.
 MOST_HELD_BYTES = 64e6
 # XLA's compile time grows faster than the number of a call's results.
 MOST_LEAVES = 500
-# A reduction's two launches cost what about six of XLA's do, and in compiled programs XLA merges
-# about half of a small tree's launches into their neighbours.
-_LEAST_LEAVES = 12
+# A reduction's two launches cost what about four of XLA's do, and in compiled programs XLA merges
+# half or more of a small tree's launches into their neighbours.
+LEAST_LEAVES = 12
 
 
 def policy_of_a_tree_op(implementation: Implementation) -> Policy:
@@ -36,7 +36,7 @@ def tree_kernel_pays(op: str, operands: Sequence[Sequence[Aval]]) -> bool:
     # That is how environments are reset. XLA selects in the launch that steps each leaf, and
     # computes the new state there too, so there is no launch to save.
     resets_rows = op == "select" and leaves[0][0].ndim > 0
-    if len(leaves) >= _LEAST_LEAVES and not resets_rows:
+    if len(leaves) >= LEAST_LEAVES and not resets_rows:
         return True
     # Otherwise the bytes must outweigh our launch, and one for each leaf that XLA cannot fuse.
     traffic = sum(max(map(round_trip, leaf)) for leaf in leaves)

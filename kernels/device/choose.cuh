@@ -25,7 +25,7 @@ class ChooseLoop {
  private:
   using Byte = unsigned char;
   using Bytes = Vector<Byte, kVectorBytes>;
-  using Work = Chunk<Leaf, Byte, kThreads>;
+  using Work = ResultChunk<Leaf, Byte, kThreads>;
 
   // The sets below have a bit for each of the thread's vectors. Settling them first
   // leaves the usual case, a straight copy, with no wait between loads.
@@ -69,8 +69,10 @@ class ChooseLoop {
       const Bytes value = one_branch ? Read(leaf, from_x >> v & 1, i) : ReadAcrossRows(leaf, i);
       value.Store(chunk.out() + Work::Offset(v));
     }
-    chunk.WriteTail(
-        [&](Index i) { return ReadElement<Byte>(ReadElement<bool>(cond, i) ? x : y, i); });
+    chunk.ForTail([&](unsigned offset) {
+      const Index i = chunk.begin + offset;
+      chunk.out()[offset] = ReadElement<Byte>(ReadElement<bool>(cond, i) ? x : y, i);
+    });
   }
 
   // A branch's bytes for a chunk, if they are in one aligned run.

@@ -14,6 +14,17 @@ __device__ inline void AwaitPreviousKernel(bool let_next_start) {
 #endif
 }
 
+// The last of `count` rising starts that is not after `chunk`.
+template <class Start>
+__device__ unsigned LastNotAfter(unsigned count, unsigned chunk, Start start) {
+  unsigned low = 0;
+  for (unsigned high = count; high - low > 1;) {
+    const unsigned middle = (low + high) / 2;
+    (start(middle) <= chunk ? low : high) = middle;
+  }
+  return low;
+}
+
 struct Location {
   unsigned leaf;
   unsigned chunk;  // Counted from the start of the leaf.
@@ -24,12 +35,9 @@ __device__ Location Locate(const Table& table, unsigned chunk) {
   if constexpr (Table::kCapacity == 1) {
     return {0, chunk};
   } else {
-    unsigned low = 0;
-    for (unsigned high = table.count; high - low > 1;) {
-      const unsigned middle = (low + high) / 2;
-      (table.starts[middle] <= chunk ? low : high) = middle;
-    }
-    return {low, chunk - table.starts[low]};
+    const unsigned leaf =
+        LastNotAfter(table.count, chunk, [&](unsigned i) { return table.starts[i]; });
+    return {leaf, chunk - table.starts[leaf]};
   }
 }
 

@@ -1,59 +1,33 @@
-// How the two elementwise loops, map and choose, walk their leaves.
+// How the elementwise ops walk their leaves.
 #pragma once
 
 #include "chunks.cuh"
+#include "map.cuh"
 #include "operand.cuh"
 #include "table.h"
 #include "vector.cuh"
 
 namespace cwise {
 
-// A block's share of a result of type Out.
+// A block's share of an op's result, whose type is Out.
 template <class Leaf, class Out, int Threads>
-struct Chunk {
-  static constexpr int kLanes = kVectorBytes / sizeof(Out);
-  static constexpr int kSize = kChunkBytes / sizeof(Out);
-  static constexpr int kVectors = kSize / (Threads * kLanes);  // Per thread.
-
+struct ResultChunk
+    : Chunk<Threads, kVectorBytes / sizeof(Out), kChunkBytes / (Threads * kVectorBytes)> {
   const Leaf& leaf;
-  Index begin;
-  unsigned length;
 
   template <class Table>
-  __device__ Chunk(const Table& table, Location at)
-      : leaf(table.leaves[at.leaf]),
-        begin(at.chunk * Index{kSize}),
-        length(min(leaf.result.size - begin, Index{kSize})) {}
+  __device__ ResultChunk(const Table& table, Location at)
+      : ResultChunk::Chunk(table.leaves[at.leaf].result.size, at.chunk),
+        leaf(table.leaves[at.leaf]) {}
 
-  __device__ Out* out() const { return static_cast<Out*>(leaf.result.data) + begin; }
-
-  // Where this thread's vector v starts in the chunk.
-  static __device__ unsigned Offset(int v) { return (v * Threads + threadIdx.x) * kLanes; }
-
-  // Calls visit(v, offset) for each of this thread's whole vectors.
-  template <class Visit>
-  __device__ void ForEachVector(Visit visit) const {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (Offset(v) + kLanes <= length) visit(v, Offset(v));
-    }
-  }
-
-  // Writes element(i) for the end of a leaf that does not fill a vector.
-  template <class Element>
-  __device__ void WriteTail(Element element) const {
-    if (threadIdx.x < length % kLanes) {
-      const unsigned offset = length - 1 - threadIdx.x;
-      out()[offset] = element(begin + offset);
-    }
-  }
+  __device__ Out* out() const { return static_cast<Out*>(leaf.result.data) + this->begin; }
 };
 
 // An op is gated if its first operand can choose another one to be the result as
 // it stands. Op::Chosen(gate) is that operand's position, or 0 for none. A chunk
 // needs no work if its gates all choose an operand that has the result's buffer.
-template <class Op, class Gate, class Chunk>
-__device__ bool MayChange(const Chunk& chunk) {
+template <class Op, class Gate, class Work>
+__device__ bool MayChange(const Work& chunk) {
   constexpr int kMostGates = 32;  // With more, looking costs what it could save.
   const Operand& gate = chunk.leaf.operands[0];
   Cursor cursor(gate, chunk.begin);
@@ -71,7 +45,7 @@ __device__ bool MayChange(const Chunk& chunk) {
 // Calls run(chunk) for this block's chunks of a gated op, but for those that need
 // no work. A block's chunks are adjacent: the table is in constant memory, which
 // is slow when the threads of a warp read different leaves.
-template <class Op, class Gate, class Chunk, class Table, class Run>
+template <class Op, class Gate, class Work, class Table, class Run>
 __device__ void ForEachGatedChunk(const Table& table, Run run) {
   const unsigned first = blockIdx.x * max(table.group, 1);
   const Location start = Locate(table, first);
@@ -80,10 +54,10 @@ __device__ void ForEachGatedChunk(const Table& table, Run run) {
     const unsigned lane = threadIdx.x % kWarpSize;
     const bool looks = lane < table.group && first + lane < table.chunks;
     pending =
-        __ballot_sync(~0u, looks && MayChange<Op, Gate>(Chunk(table, Advance(table, start, lane))));
+        __ballot_sync(~0u, looks && MayChange<Op, Gate>(Work(table, Advance(table, start, lane))));
   }
   for (; pending != 0; pending &= pending - 1) {
-    run(Chunk(table, Advance(table, start, __ffs(pending) - 1)));
+    run(Work(table, Advance(table, start, __ffs(pending) - 1)));
   }
 }
 

@@ -1,110 +1,62 @@
-// The map loop: result[i] = Op()(operands[i]...).
-//
-// Byte by byte, arithmetic is slower than memory. An op on one-byte dtypes also
-// has Op::OnFourBytes<T>(words...), which does the four lanes of a word at once.
+// The map loop: each block runs a body on one chunk of a flat leaf.
 #pragma once
 
-#include "elementwise.cuh"
-#include "numeric.cuh"
+#include "body.cuh"
 
 namespace cwise {
 
-template <class Op, class Signature>
-class MapLoop;
+template <int Threads, int Lanes, int Vectors>
+struct Chunk {
+  static constexpr int kLanes = Lanes;
+  static constexpr int kVectors = Vectors;  // Per thread.
+  static constexpr int kSize = Threads * Lanes * Vectors;
 
-template <class Op, class Out, class First, class... Rest>
-class MapLoop<Op, Out(First, Rest...)> {
- public:
-  using Leaf = MapLeaf<1 + sizeof...(Rest)>;
-  static constexpr int kThreads = 128;
-  static constexpr int kMinBlocks = 0;  // No demand on occupancy.
+  Index begin;
+  unsigned length;
 
-  template <class Table>
-  static __device__ void Run(const Table& table) {
-    const auto run = [](const Work& chunk) { Map(chunk, PositionsUpTo<sizeof...(Rest)>()); };
-    if constexpr (Op::kGated) {
-      ForEachGatedChunk<Op, First, Work>(table, run);
-    } else {
-      run(Work(table, Locate(table, blockIdx.x)));
-    }
-  }
+  __device__ Chunk(Index leaf_size, unsigned number)
+      : begin(number * Index{kSize}), length(min(leaf_size - begin, Index{kSize})) {}
 
- private:
-  using Work = Chunk<Leaf, Out, kThreads>;
-  static constexpr int kLanes = Work::kLanes;
+  // Where this thread's vector v starts in the chunk.
+  static __device__ unsigned Offset(int v) { return (v * Threads + threadIdx.x) * kLanes; }
 
-  template <class T>
-  using Values = Vector<T, kLanes>;
-
-  // A thread's share of a chunk.
-  template <class T>
-  struct Tile {
-    Values<T> vectors[Work::kVectors];
-  };
-
-  template <int... K>
-  static __device__ void Map(const Work& chunk, Positions<K...>) {
-    const Operand* operands = chunk.leaf.operands;
-    Write(chunk, Read<First>(chunk, operands[0]), Read<Rest>(chunk, operands[K + 1])...);
-    chunk.WriteTail([&](Index i) {
-      return Apply(ReadElement<First>(operands[0], i), ReadElement<Rest>(operands[K + 1], i)...);
-    });
-  }
-
-  // Branching outside the unrolled loops lets their loads issue back to back.
-  template <class T>
-  static __device__ Tile<T> Read(const Work& chunk, const Operand& operand) {
-    const T* data = static_cast<const T*>(operand.data);
-    Tile<T> tile = {};
-    if (sizeof...(Rest) == 0 || operand.count == chunk.leaf.result.size) {
-      chunk.ForEachVector([&](int v, unsigned offset) {
-        tile.vectors[v] = Values<T>::Load(data + chunk.begin + offset);
-      });
-    } else if (operand.count == 1) {
-      const Values<T> splat = Values<T>::Splat(*data);
+  // Calls visit(v, offset) for each of this thread's whole vectors.
+  template <class Visit>
+  __device__ void ForEachVector(Visit visit) const {
 #pragma unroll
-      for (int v = 0; v < Work::kVectors; ++v) tile.vectors[v] = splat;
-    } else if (operand.repeat == 1 && operand.count % kLanes == 0 && operand.count < 1u << 31) {
-      const unsigned first = Cursor(operand, chunk.begin).element;  // One row, over and over.
-      chunk.ForEachVector([&](int v, unsigned offset) {
-        tile.vectors[v] = Values<T>::Load(data + (first + offset) % unsigned(operand.count));
-      });
-    } else if (const Window<T, kLanes, Work::kSize> rows(operand, chunk.begin, chunk.length);
-               rows.usable()) {
-      Seam<T, kLanes> seams[Work::kVectors] = {};
-      chunk.ForEachVector([&](int v, unsigned offset) { seams[v] = rows.Load(offset); });
-      chunk.ForEachVector([&](int v, unsigned) { tile.vectors[v] = seams[v].Values(); });
-    } else {
-      chunk.ForEachVector([&](int v, unsigned offset) {
-        tile.vectors[v] = Gather<T, kLanes>(operand, chunk.begin + offset);
-      });
+    for (int v = 0; v < kVectors; ++v) {
+      if (Offset(v) + kLanes <= length) visit(v, Offset(v));
     }
-    return tile;
   }
 
-  static __device__ void Write(const Work& chunk, const Tile<First>& first,
-                               const Tile<Rest>&... rest) {
-    chunk.ForEachVector([&](int v, unsigned offset) {
-      Apply(first.vectors[v], rest.vectors[v]...).Store(chunk.out() + offset);
-    });
-  }
-
-  static __device__ Out Apply(First first, Rest... rest) {
-    return Out(Op()(Widen(first), Widen(rest)...));
-  }
-
-  static __device__ Values<Out> Apply(const Values<First>& first, const Values<Rest>&... rest) {
-    if constexpr (sizeof(Out) == 1) {
-      Values<Out> result;
-#pragma unroll
-      for (int i = 0; i < result.kWords; ++i) {
-        result.words[i] = Op::template OnFourBytes<Out>(first.words[i], rest.words[i]...);
-      }
-      return result;
-    } else {
-      return Values<Out>::Generate([&](int lane) { return Apply(first[lane], rest[lane]...); });
-    }
+  // Calls visit(offset) for the end of a leaf that does not fill a vector.
+  template <class Visit>
+  __device__ void ForTail(Visit visit) const {
+    if (threadIdx.x < length % kLanes) visit(length - 1 - threadIdx.x);
   }
 };
+
+// `load(inputs)` fills in the thread's vectors.
+template <class Work, class B, class Load>
+__device__ void Map(const Work& chunk, const B& body, Load load) {
+  typename B::template Inputs<Work::kLanes> inputs[Work::kVectors] = {};
+  typename B::Totals none[1];
+  load(inputs);
+  chunk.ForEachVector(
+      [&](int v, unsigned offset) { body.Apply(inputs[v], {chunk.begin + offset}, none); });
+  chunk.ForTail([&](unsigned offset) {
+    const At at = {chunk.begin + offset};
+    body.Apply(body.template Load<1>(at), at, none);
+  });
+}
+
+template <class Work, class B>
+__device__ void Map(const Work& chunk, const B& body) {
+  Map(chunk, body, [&](auto& inputs) {
+    chunk.ForEachVector([&](int v, unsigned offset) {
+      inputs[v] = body.template Load<Work::kLanes>({chunk.begin + offset});
+    });
+  });
+}
 
 }  // namespace cwise

@@ -32,6 +32,23 @@ __device__ T ReadElement(const Operand& operand, Index i) {
   return static_cast<const T*>(operand.data)[Cursor(operand, i).element];
 }
 
+// An operand that is one row, over and over, as seen from a stretch of the result.
+class RepeatedRow {
+ public:
+  // Whether the operand is one, of whole vectors.
+  static __device__ bool Suits(const Operand& operand, int lanes) {
+    return operand.repeat == 1 && operand.count % lanes == 0 && operand.count < 1u << 31;
+  }
+
+  __device__ RepeatedRow(const Operand& operand, Index begin)
+      : count_(operand.count), first_(begin % count_) {}
+
+  __device__ unsigned Element(unsigned offset) const { return (first_ + offset) % count_; }
+
+ private:
+  unsigned count_, first_;
+};
+
 // A vector that holds one value, and then perhaps another.
 template <class T, int Lanes>
 struct Seam {
@@ -54,7 +71,8 @@ class Window {
  public:
   __device__ Window(const Operand& operand, Index begin, unsigned length) {
     const Cursor cursor(operand, begin);
-    data_ = static_cast<const T*>(operand.data) + cursor.element;
+    first_ = cursor.element;
+    data_ = static_cast<const T*>(operand.data) + first_;
     repeat_ = min(operand.repeat, Index{Span});
     repeats_done_ = repeat_ - min(cursor.repeats_left, Index{repeat_});
     // Row() divides by multiplying with ceil(2^32 / repeat_) = floor((2^32 - 1) / repeat_) + 1.
@@ -69,6 +87,8 @@ class Window {
   // Whether rows are at least a vector long, and the operand does not start over.
   __device__ bool usable() const { return usable_; }
 
+  __device__ Index Element(unsigned offset) const { return first_ + Row(offset); }
+
   __device__ Seam<T, Lanes> Load(unsigned offset) const {
     const unsigned row = Row(offset);
     const int lanes_before = (row + 1) * repeat_ - (repeats_done_ + offset);
@@ -80,6 +100,7 @@ class Window {
     return __umulhi(repeats_done_ + offset, inverse_);
   }
 
+  Index first_;
   const T* data_;
   unsigned repeat_, repeats_done_, inverse_;
   bool usable_;

@@ -1,136 +1,182 @@
-// The reduce loop: the sum of Op()(operands[i]...) along rows. An op maps zeros
-// to zero. The order of the additions depends on the shapes alone.
+// The loops that know rows and columns, and can reduce along either. There are no
+// atomics, so the order in which terms are combined depends on the shapes alone.
+//
+// Both take a job with `rows`, `cols`, `parts`, `part_size` and `log2_team`. A team is
+// that many adjacent threads, which read adjacent vectors of one row.
 #pragma once
 
-#include "chunks.cuh"
-#include "half.cuh"
+#include "body.cuh"
 #include "table.h"
-#include "vector.cuh"
 
 namespace cwise {
 
-// The values of a team of adjacent threads combined, in the team's first thread.
-// Every thread of the block must call it.
-template <class T, class Combine>
-__device__ T TeamFold(T value, unsigned team, Combine combine) {
+constexpr int kReduceWarps = kReduceThreads / kWarpSize;
+
+// The value of the thread whose place in the warp differs from this one's in these bits.
+template <class T>
+__device__ T FromPartner(const T& value, unsigned bits) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_xor_sync(~0u, word, bits);
+  T theirs;
+  memcpy(&theirs, words, sizeof(T));
+  return theirs;
+}
+
+// Shared memory, which all the bodies of a kernel that need this much have in common.
+template <int Bytes>
+__device__ void* SharedBytes() {
+  __shared__ Index memory[(Bytes + 7) / 8];
+  return memory;
+}
+
+// The totals of a team combined, in its first thread. The whole block must call it.
+template <class B, class Totals>
+__device__ Totals FoldTeam(Totals totals, unsigned team) {
   for (unsigned distance = min(team, kWarpSize) / 2; distance > 0; distance /= 2) {
-    value = combine(value, T(__shfl_xor_sync(~0u, +value, distance)));
+    totals = B::Combine(totals, FromPartner(totals, distance));
   }
   if (team > kWarpSize) {
-    __shared__ T warp_values[kReduceThreads / kWarpSize];
+    Totals* of_warps = static_cast<Totals*>(SharedBytes<kReduceWarps * sizeof(Totals)>());
     const unsigned warp = threadIdx.x / kWarpSize;
-    if (threadIdx.x % kWarpSize == 0) warp_values[warp] = value;
+    if (threadIdx.x % kWarpSize == 0) of_warps[warp] = totals;
     __syncthreads();
     if ((threadIdx.x & (team - 1)) == 0) {
 #pragma unroll 1
-      for (unsigned w = 1; w < team / kWarpSize; ++w) value = combine(value, warp_values[warp + w]);
+      for (unsigned w = 1; w < team / kWarpSize; ++w) {
+        totals = B::Combine(totals, of_warps[warp + w]);
+      }
     }
   }
-  return value;
+  return totals;
 }
 
-template <class Sum>
-__device__ void WriteSum(void* sums, Index i, SumFormat format, Sum sum) {
-  switch (format) {
-    case SumFormat::kF16:
-      static_cast<Half*>(sums)[i] = Half(sum);
-      break;
-    case SumFormat::kBF16:
-      static_cast<BFloat16*>(sums)[i] = BFloat16(sum);
-      break;
-    case SumFormat::kF32:
-      static_cast<float*>(sums)[i] = sum;
-      break;
-    case SumFormat::kF64:
-      static_cast<double*>(sums)[i] = sum;
-      break;
-    case SumFormat::kIsZero:
-      static_cast<bool*>(sums)[i] = sum == 0;
-      break;
+// Runs one thread's share of the `length` elements of a row from `start` on.
+template <int Lanes, int Vectors, class B>
+__device__ typename B::Totals SweepPart(const B& body, At start, unsigned length, unsigned member,
+                                        unsigned team) {
+  const auto at = [&](unsigned i) {
+    return At{start.index + i, start.batch, start.row, start.column + i};
+  };
+  // A row starts anywhere, but equally far from a vector in every array.
+  const unsigned head = min(length, -(unsigned(start.index) + body.Skew()) % Lanes);
+  const unsigned in_vectors = (length - head) / Lanes * Lanes;
+  const unsigned step = team * Lanes;
+
+  // The elements before and after the whole vectors. The first is fetched alongside them.
+  const unsigned edges = length - in_vectors;
+  const auto at_edge = [&](unsigned edge) { return at(edge < head ? edge : edge + in_vectors); };
+  typename B::template Inputs<1> edge_inputs = {};
+  if (member < edges) edge_inputs = body.template Load<1>(at_edge(member));
+
+  typename B::Totals totals[] = {B::Identity()};
+#pragma unroll 1
+  for (unsigned i = member * Lanes; i < in_vectors; i += Vectors * step) {
+    typename B::template Inputs<Lanes> inputs[Vectors] = {};
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v) {
+      if (i + v * step < in_vectors) inputs[v] = body.template Load<Lanes>(at(head + i + v * step));
+    }
+    typename B::Totals round[] = {B::Identity()};  // Short sums lose less than one long sum.
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v) {
+      if (B::kIgnoresZeros || i + v * step < in_vectors) {
+        body.Apply(inputs[v], at(head + i + v * step), round);
+      }
+    }
+    totals[0] = B::Combine(totals[0], round[0]);
+  }
+#pragma unroll 1
+  for (unsigned edge = member; edge < edges; edge += team) {
+    if (edge != member) edge_inputs = body.template Load<1>(at_edge(edge));
+    body.Apply(edge_inputs, at_edge(edge), totals);
+  }
+  return totals[0];
+}
+
+// The rows loop: a team takes one part of one row, and calls Keep(row, part, totals).
+// A row with several parts takes whole blocks.
+template <int Lanes, int Vectors, class Job, class B>
+__device__ void SweepRows(const Job& job, unsigned block, const B& body) {
+  const unsigned team = 1u << job.log2_team;
+  const unsigned member = threadIdx.x & (team - 1);
+  Index row = (Index{block} * kReduceThreads + threadIdx.x) >> job.log2_team;
+  unsigned part = 0;
+  if (job.parts > 1) {
+    row = block / job.parts;
+    part = block % job.parts;
+  }
+  const Index column = Index{part} * job.part_size;
+  const bool has_work = row < job.rows && column < job.cols;
+  const unsigned length = has_work ? min(job.cols - column, Index{job.part_size}) : 0;
+
+  const At start = {row * job.cols + column, body.BatchOf(row), row, column};
+  auto totals = SweepPart<Lanes, Vectors>(body, start, length, member, team);
+  if constexpr (B::kReduces) {
+    totals = FoldTeam<B>(totals, team);
+    if (member == 0 && row < job.rows) body.Keep(row, part, totals);
   }
 }
 
-template <class Op, class Signature>
-class ReduceLoop;
-
-template <class Op, class Sum, class T, class... Same>
-class ReduceLoop<Op, Sum(T, Same...)> {
-  static constexpr int kArity = 1 + sizeof...(Same);
-
- public:
-  using Leaf = ReduceLeaf<kArity>;
-  static constexpr int kThreads = kReduceThreads;
-  // Left to aim at full occupancy, ptxas saves registers by awaiting each load in turn.
-  static constexpr int kMinBlocks = 4;
-
-  template <class Table>
-  static __device__ void Run(const Table& table) {
-    const Location at = Locate(table, blockIdx.x);
-    const Leaf& leaf = table.leaves[at.leaf];
-    const Reduction& job = leaf.reduction;
-    const unsigned team = 1u << job.log2_team;
-    const unsigned member = threadIdx.x & (team - 1);
-
-    Index row = (Index{at.chunk} * kReduceThreads + threadIdx.x) >> job.log2_team;
-    unsigned part = 0;
-    if (job.parts > 1) {
-      row = at.chunk / job.parts;
-      part = at.chunk % job.parts;
-    }
-    const Index column = Index{part} * job.part_size;
-    const unsigned length = row < job.rows ? min(job.cols - column, Index{job.part_size}) : 0;
-
-    Sum sum =
-        MemberSum(leaf, row * job.cols + column, length, member, team, PositionsUpTo<kArity>());
-    sum = TeamFold(sum, team, [](Sum a, Sum b) { return a + b; });
-    if (member == 0 && row < job.rows) WriteSum(job.sums, row * job.stride + part, job.format, sum);
+// The totals of every team's threads at this place combined, in the first team.
+// The whole block must call it, and a team is at most a warp.
+template <class B, class Totals>
+__device__ Totals FoldAcrossTeams(Totals totals, unsigned team) {
+  for (unsigned distance = kWarpSize / 2; distance >= team; distance /= 2) {
+    totals = B::Combine(totals, FromPartner(totals, distance));
   }
-
- private:
-  static constexpr int kLanes = kVectorBytes / sizeof(T);
-  using Values = Vector<T, kLanes>;
-
-  // One thread's share of the `length` elements from `begin` on.
-  template <int... K>
-  static __device__ Sum MemberSum(const Leaf& leaf, Index begin, unsigned length, unsigned member,
-                                  unsigned team, Positions<K...>) {
-    const T* data[] = {static_cast<const T*>(leaf.operands[K]) + begin...};
-    // A row starts anywhere, but equally far from a vector in every operand.
-    const unsigned to_vector = -reinterpret_cast<Index>(data[0]) % kVectorBytes / sizeof(T);
-    const unsigned head = min(length, to_vector);
-    const unsigned body = (length - head) / kLanes * kLanes;
-    const unsigned step = team * kLanes;
-
-    // The elements before and after the whole vectors. The first is fetched alongside them.
-    const unsigned edges = length - body;
-    const auto read_edge = [&](int k, unsigned e) { return data[k][e < head ? e : e + body]; };
-    const T first_edge[] = {member < edges ? read_edge(K, member) : T{}...};
-
-    Sum sum = 0;
-#pragma unroll 1
-    for (unsigned i = member * kLanes; i < body; i += kReduceUnroll * step) {
-      Values values[kReduceUnroll][kArity] = {};
+  Totals* of_threads = static_cast<Totals*>(SharedBytes<kReduceThreads * sizeof(Totals)>());
+  of_threads[threadIdx.x] = totals;
+  __syncthreads();
+  if (threadIdx.x < team) {
 #pragma unroll
-      for (int v = 0; v < kReduceUnroll; ++v) {
-        if (i + v * step < body) {
-          ((values[v][K] = Values::Load(data[K] + head + i + v * step)), ...);
-        }
-      }
-      Sum round = 0;  // Short runs of additions lose less than one long run.
-#pragma unroll
-      for (int v = 0; v < kReduceUnroll; ++v) {
-#pragma unroll
-        for (int lane = 0; lane < kLanes; ++lane) round += Op()(Sum(Widen(values[v][K][lane]))...);
-      }
-      sum += round;
+    for (int warp = 1; warp < kReduceWarps; ++warp) {
+      totals = B::Combine(totals, of_threads[warp * kWarpSize + threadIdx.x]);
     }
-    sum += Op()(Sum(Widen(first_edge[K]))...);
-#pragma unroll 1
-    for (unsigned edge = member + team; edge < edges; edge += team) {
-      sum += Op()(Sum(Widen(read_edge(K, edge)))...);
-    }
-    return sum;
   }
-};
+  __syncthreads();  // The next call uses the same memory.
+  return totals;
+}
+
+// The columns loop: a block takes a team's width of columns, in one part of the
+// `batch_rows` rows of one batch, and calls Keep(batch, part, column, totals).
+// A row must be whole vectors.
+template <int Lanes, int Vectors, class Job, class B>
+__device__ void SweepColumns(const Job& job, unsigned block, const B& body) {
+  const unsigned team = 1u << job.log2_team;
+  const unsigned teams = kReduceThreads >> job.log2_team;
+  const unsigned strips = (job.cols / Lanes + team - 1) >> job.log2_team;
+  const unsigned part = block / strips % job.parts, batch = block / strips / job.parts;
+  const Index column = (Index{block % strips} * team + (threadIdx.x & (team - 1))) * Lanes;
+  const Index rows_before = Index{part} * job.part_size;
+  const unsigned length =
+      column < job.cols ? min(job.batch_rows - rows_before, Index{job.part_size}) : 0;
+  const auto at = [&](unsigned i) {
+    const Index row = batch * job.batch_rows + rows_before + i;
+    return At{row * job.cols + column, batch, row, column};
+  };
+
+  typename B::Totals totals[Lanes];
+#pragma unroll
+  for (int lane = 0; lane < Lanes; ++lane) totals[lane] = B::Identity();
+#pragma unroll 1
+  for (unsigned i = threadIdx.x >> job.log2_team; i < length; i += Vectors * teams) {
+    typename B::template Inputs<Lanes> inputs[Vectors] = {};
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v) {
+      if (i + v * teams < length) inputs[v] = body.template Load<Lanes>(at(i + v * teams));
+    }
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v) {
+      if (i + v * teams < length) body.Apply(inputs[v], at(i + v * teams), totals);
+    }
+  }
+#pragma unroll
+  for (int lane = 0; lane < Lanes; ++lane) {
+    const auto total = FoldAcrossTeams<B>(totals[lane], team);
+    if (threadIdx.x < team && column < job.cols) body.Keep(batch, part, column + lane, total);
+  }
+}
 
 }  // namespace cwise

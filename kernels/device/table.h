@@ -33,7 +33,7 @@ __host__ __device__
   return (12 + capacity * sizeof(unsigned) + 7) / 8 * 8;
 }
 
-// ---- The map and choose loops ----
+// ---- Elementwise ops ----
 
 // Chunks of 4 KB match a device-to-device copy on Hopper; larger ones lose 2%.
 constexpr int kChunkBytes = 4096;
@@ -58,7 +58,7 @@ struct MapLeaf {
   Operand operands[Arity];
 };
 
-// ---- The reduce loop ----
+// ---- Reductions ----
 
 constexpr int kReduceThreads = 256;
 constexpr int kReduceUnroll = 4;  // Vectors in flight per thread and operand.
@@ -90,40 +90,5 @@ struct ReduceLeaf {
   Reduction reduction;
   const void* operands[Arity];
 };
-
-// ---- The fused loop ----
-
-constexpr int kFusedThreads = 128;
-constexpr int kMaxFusedScalars = 64;
-constexpr int kMaxFusedTotals = 16;
-
-struct FusedHead {
-  Index size;
-  Index index;  // Among the leaves of the call, which may take several launches.
-};
-
-template <int Arrays>
-struct FusedLeaf {
-  FusedHead head;
-  void* arrays[Arrays];  // The inputs, and then the outputs.
-};
-
-// What the leaves share.
-struct FusedExtras {
-  const void* scalars[kMaxFusedScalars];
-  Index per_leaf;  // A bit for each scalar that is an array, with a value for each leaf.
-  void* totals[kMaxFusedTotals];
-  Index* scratch;
-  bool finishing;  // The second launch, which combines the chunks' totals.
-};
-
-#ifndef __CUDACC__
-// The size of a fused kernel's arguments: a Table of FusedLeaf<arrays>, and the extras.
-constexpr Index FusedArgumentBytes(Index capacity, Index arrays) {
-  const Index leaf_bytes = sizeof(FusedHead) + arrays * sizeof(void*);
-  return LeavesOffset(capacity) + capacity * leaf_bytes + sizeof(FusedExtras);
-}
-static_assert(FusedArgumentBytes(5, 3) == sizeof(Table<FusedLeaf<3>, 5>) + sizeof(FusedExtras));
-#endif
 
 }  // namespace cwise

@@ -79,6 +79,15 @@ class Memory {
   Index count() const { return count_; }
   Index bytes() const { return bytes_; }
 
+  // Generated code knows only the size of its elements.
+  const Memory& Holding(Index count, Index element_bytes) const {
+    if (count_ != count || bytes_ != count * element_bytes) {
+      Reject("buffer ", *buffer_, " does not hold ", count, " elements of ", element_bytes,
+             " bytes");
+    }
+    return *this;
+  }
+
   // The loops read and write whole vectors.
   void* AlignedData() const {
     if (begin_ % kVectorBytes != 0 && count_ > 1) {

@@ -1,150 +1,137 @@
-// The handler of generated kernels, whose code is an attribute of the call.
+// The handler of generated kernels. The call's attributes hold the code and all of its
+// arguments but for addresses, so the handler serves any layout. Lists are packed in strings.
 //
-// The operands are each input's leaves, and then the scalars, which have one value
-// or one for each leaf. The results are each output's leaves, then the totals, with
-// one value for each leaf, and then scratch.
-//
-// A program for cards of several kinds has an `image_90` and a `digest_90`, say, for
-// each kind but the one that `image` serves.
+//   words           The argument of each launch, end to end.
+//   patches         For each word: n to add the address of buffer n - 1, -n to add its number
+//                   of elements, or 0. Buffers count through the operands and then the results.
+//   launches        For each, its blocks and its number of words.
+//   threads         Those of a block.
+//   argument_words  What the kernel takes. A launch may fill fewer.
+//   awaits          Whether AwaitPreviousKernel was compiled to something.
+//   counts          Each buffer's number of elements, or -n for as many as buffer n - 1 has.
+//   element_bytes   Their size.
+//   leaves          For each, its numbers of operands and results. The buffers that all leaves
+//                   share come before theirs.
 
 #include <algorithm>
-#include <string>
+#include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "host/bind.h"
 #include "host/buffer.h"
-#include "host/cuda.h"
 #include "host/generated.h"
-#include "host/launcher.h"
 
 namespace cwise {
 namespace {
 
 namespace ffi = xla::ffi;
 
-// What the code was compiled for. A string has a digit for each element size.
-struct Code {
-  std::string_view image, digest;
-  std::string_view inputs, scalars, outputs, totals;
-  std::int64_t leaves, capacity, chunk_size;
-  bool awaits;  // Whether AwaitPreviousKernel was compiled to something.
-
-  explicit Code(const ffi::Dictionary& attributes) {
-    const auto read = [&](auto& field, std::string_view name) {
-      auto value = attributes.get<std::remove_reference_t<decltype(field)>>(name);
-      if (value.has_error()) Reject(value.error().message());
-      field = value.value();
-    };
-    const std::string card = "_" + std::to_string(ComputeCapability());
-    const std::string suffix = attributes.contains("image" + card) ? card : "";
-    read(image, "image" + suffix);
-    read(digest, "digest" + suffix);
-    read(inputs, "inputs");
-    read(scalars, "scalars");
-    read(outputs, "outputs");
-    read(totals, "totals");
-    read(leaves, "leaves");
-    read(capacity, "capacity");
-    read(chunk_size, "chunk_size");
-    read(awaits, "awaits");
-    const Index arrays = inputs.size() + outputs.size();
-    if (leaves < 1 || chunk_size < 1 || capacity < 1 || capacity > kMaxArgumentBytes ||
-        arrays == 0 || scalars.size() > kMaxFusedScalars || totals.size() > kMaxFusedTotals ||
-        FusedArgumentBytes(capacity, arrays) > kMaxArgumentBytes) {
-      Reject("the attributes describe no kernel that could exist");
-    }
-  }
+struct Launch {
+  std::uint32_t blocks, words;
 };
 
-Memory Checked(const Buffer& buffer, char element_bytes, Index size) {
-  const Memory memory(buffer);
-  if (memory.count() != size || memory.bytes() != size * (element_bytes - '0')) {
-    Reject("buffer ", buffer, " does not hold ", size, " elements of ", element_bytes, " bytes");
+struct Leaf {
+  std::uint32_t operands, results;
+};
+
+template <class T>
+std::vector<T> List(const ffi::Dictionary& attributes, std::string_view name) {
+  const auto bytes = Attribute<std::string_view>(attributes, name);
+  std::vector<T> items(bytes.size() / sizeof(T));
+  std::copy_n(bytes.data(), items.size() * sizeof(T), reinterpret_cast<char*>(items.data()));
+  return items;
+}
+
+void Require(bool is_consistent) {
+  if (!is_consistent) Reject("the attributes describe no kernel that could exist");
+}
+
+void CheckSizes(const std::vector<Memory>& buffers, const ffi::Dictionary& attributes) {
+  const auto counts = List<std::int64_t>(attributes, "counts");
+  const auto element_bytes = List<std::uint8_t>(attributes, "element_bytes");
+  Require(counts.size() == element_bytes.size());
+  if (buffers.size() != counts.size()) {
+    Reject("takes ", counts.size(), " operands and results here, got ", buffers.size());
   }
-  return memory;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const Index count = counts[i] < 0 ? buffers.at(-1 - counts[i]).count() : counts[i];
+    buffers[i].Holding(count, element_bytes[i]);
+  }
+}
+
+// A leaf's results may take the place of its own operands. Nothing else may overlap.
+void CheckOverlaps(const std::vector<Memory>& buffers, std::size_t operands,
+                   const std::vector<Leaf>& leaves) {
+  std::size_t shared_operands = operands, shared_results = buffers.size() - operands;
+  for (const Leaf& leaf : leaves) {
+    Require(leaf.operands <= shared_operands && leaf.results <= shared_results);
+    shared_operands -= leaf.operands;
+    shared_results -= leaf.results;
+  }
+  const Memory *result = buffers.data() + operands, *own = buffers.data() + shared_operands;
+  for (std::size_t r = 0; r < shared_results; ++r, ++result) {
+    for (std::size_t k = 0; k < operands; ++k) result->CheckApartFrom(buffers[k]);
+  }
+  for (const Leaf& leaf : leaves) {
+    for (std::size_t r = 0; r < leaf.results; ++r, ++result) {
+      for (std::size_t k = 0; k < shared_operands; ++k) result->CheckApartFrom(buffers[k]);
+      for (std::size_t k = 0; k < leaf.operands; ++k) result->CheckInPlaceOrApartFrom(own[k]);
+    }
+    own += leaf.operands;
+  }
+}
+
+std::vector<Index> PatchedWords(const std::vector<Memory>& buffers,
+                                const ffi::Dictionary& attributes) {
+  auto words = List<Index>(attributes, "words");
+  const auto patches = List<std::int32_t>(attributes, "patches");
+  Require(words.size() == patches.size());
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (patches[i] > 0) {
+      words[i] += reinterpret_cast<Index>(buffers.at(patches[i] - 1).AlignedData());
+    } else if (patches[i] < 0) {
+      words[i] += buffers.at(-1 - patches[i]).count();
+    }
+  }
+  return words;
 }
 
 void Load(const Op&, cudaStream_t, ffi::RemainingArgs, ffi::RemainingRets,
           ffi::Dictionary attributes) {
-  const Code code(attributes);
-  GeneratedKernel::Get(code.digest, code.image).Prepare();
+  GeneratedKernel::Get(attributes).Prepare();
 }
 
 void RunFused(const Op&, cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
               ffi::Dictionary attributes) {
-  const Code code(attributes);
-  const std::size_t leaves = code.leaves, inputs = code.inputs.size();
-  const std::size_t outputs = code.outputs.size();
-  const Operands operands(args, 1, inputs * leaves + code.scalars.size(), /*shared=*/0);
+  // Those who export must allow each target by its name, so a new name would break their code.
+  if (!attributes.contains("words")) return RunReleasedFuse(stream, args, rets, attributes);
+
+  const Operands operands(args, 1, args.size(), /*shared=*/0);
   const std::vector<Buffer> results = Results(rets);
-  if (const std::size_t count = outputs * leaves + code.totals.size() + 1;
-      results.size() != count) {
-    Reject("takes ", count, " results here, got ", results.size());
-  }
+  std::vector<Memory> buffers;
+  buffers.reserve(args.size() + results.size());
+  for (std::size_t i = 0; i < args.size(); ++i) buffers.emplace_back(operands.at(0, i));
+  for (const Buffer& result : results) buffers.emplace_back(result);
+  CheckSizes(buffers, attributes);
+  CheckOverlaps(buffers, args.size(), List<Leaf>(attributes, "leaves"));
 
-  // A leaf's outputs may take the place of its inputs. Nothing else may overlap.
-  std::vector<Memory> scalars, totals_and_scratch, leaf_inputs;
-  FusedExtras extras = {};
-  for (std::size_t k = 0; k < code.scalars.size(); ++k) {
-    const Buffer& scalar = operands.at(0, inputs * leaves + k);
-    const bool per_leaf = scalar.dimensions().size() > 0;
-    scalars.push_back(Checked(scalar, code.scalars[k], per_leaf ? leaves : 1));
-    extras.scalars[k] = scalars.back().AlignedData();
-    extras.per_leaf |= Index{per_leaf} << k;
-  }
-  for (std::size_t k = 0; k < code.totals.size(); ++k) {
-    totals_and_scratch.push_back(Checked(results[outputs * leaves + k], code.totals[k], leaves));
-    extras.totals[k] = totals_and_scratch.back().AlignedData();
-  }
-  const Memory scratch(results.back());
-  totals_and_scratch.push_back(scratch);
-  for (const Memory& result : totals_and_scratch) {
-    for (const Memory& scalar : scalars) result.CheckApartFrom(scalar);
-  }
+  std::vector<Index> words = PatchedWords(buffers, attributes);
+  const auto launches = List<Launch>(attributes, "launches");
+  const Index argument_words = Attribute<std::int64_t>(attributes, "argument_words");
+  Index all_words = 0;
+  for (const Launch& launch : launches) all_words += launch.words;
+  Require(all_words == words.size() && argument_words <= kMaxArgumentBytes / sizeof(Index));
+  words.resize(all_words + argument_words);  // The driver copies a whole argument.
 
-  const std::size_t capacity = code.capacity;
-  const Kernel kernel = {kAnyDtype, 0, {}, {{nullptr, 0, capacity, LeavesOffset(capacity)}}};
-  Launcher launcher(leaves);
-  std::vector<void*> arrays(inputs + outputs);
-  Index all_chunks = 0;
-  for (std::size_t leaf = 0; leaf < leaves; ++leaf) {
-    const Index size = (inputs > 0 ? operands.at(0, leaf) : results[leaf]).element_count();
-    leaf_inputs.clear();
-    for (std::size_t k = 0; k < inputs; ++k) {
-      const Memory input = Checked(operands.at(0, k * leaves + leaf), code.inputs[k], size);
-      for (const Memory& result : totals_and_scratch) result.CheckApartFrom(input);
-      arrays[k] = input.AlignedData();
-      leaf_inputs.push_back(input);
-    }
-    for (std::size_t k = 0; k < outputs; ++k) {
-      const Memory output = Checked(results[k * leaves + leaf], code.outputs[k], size);
-      for (const Memory& input : leaf_inputs) output.CheckInPlaceOrApartFrom(input);
-      for (const Memory& scalar : scalars) output.CheckApartFrom(scalar);
-      arrays[inputs + k] = output.AlignedData();
-    }
-    // An empty leaf has totals too.
-    const Index chunks = std::max<Index>(CeilDiv(size, code.chunk_size), 1);
-    launcher.Add(kernel, chunks, FusedHead{size, leaf}, arrays);
-    all_chunks += chunks;
+  const GeneratedKernel& kernel = GeneratedKernel::Get(attributes);
+  const auto threads = Attribute<std::int64_t>(attributes, "threads");
+  const bool awaits = Attribute<bool>(attributes, "awaits");
+  Index* argument = words.data();
+  for (const Launch& launch : launches) {
+    kernel.Launch(launch.blocks, threads, awaits, stream, argument);
+    argument += launch.words;
   }
-  const Index scratch_bytes = all_chunks * code.totals.size() * sizeof(*extras.scratch);
-  if (scratch.bytes() < scratch_bytes) {
-    Reject("needs ", scratch_bytes, " bytes of scratch, got ", results.back());
-  }
-  extras.scratch = static_cast<Index*>(scratch.AlignedData());
-
-  const GeneratedKernel& generated = GeneratedKernel::Get(code.digest, code.image);
-  launcher.ForEachTable([&](const Entry&, AnyTable& table) {
-    void* arguments[] = {&table, &extras};
-    table.followed = !code.totals.empty();
-    extras.finishing = false;
-    generated.Launch(table.chunks, kFusedThreads, arguments, code.awaits, stream);
-    if (!code.totals.empty()) {
-      table.followed = false;
-      extras.finishing = true;
-      generated.Launch(table.count, kFusedThreads, arguments, code.awaits, stream);
-    }
-  });
 }
 
 const Op& DefineFused() {

@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "host/cuda.h"
+
 namespace cwise {
 namespace {
 
@@ -36,7 +38,12 @@ void CheckDriver(CUresult status, const char* action) {
 
 }  // namespace
 
-const GeneratedKernel& GeneratedKernel::Get(std::string_view digest, std::string_view image) {
+const GeneratedKernel& GeneratedKernel::Get(const xla::ffi::Dictionary& attributes) {
+  const std::string card = "_" + std::to_string(ComputeCapability());
+  const std::string suffix = attributes.contains("image" + card) ? card : "";
+  const auto image = Attribute<std::string_view>(attributes, "image" + suffix);
+  const auto digest = Attribute<std::string_view>(attributes, "digest" + suffix);
+
   static std::shared_mutex mutex;
   static auto& loaded = *new std::map<std::string, GeneratedKernel, std::less<>>;
   {
@@ -59,8 +66,9 @@ void GeneratedKernel::Prepare() const {
   CWISE_DRIVER(cuKernelGetFunction, &loaded, kernel_);
 }
 
-void GeneratedKernel::Launch(unsigned blocks, unsigned threads, void** arguments, bool early,
-                             cudaStream_t stream) const {
+void GeneratedKernel::Launch(unsigned blocks, unsigned threads, bool early, cudaStream_t stream,
+                             void* first_argument, void* second_argument) const {
+  void* arguments[] = {first_argument, second_argument};
   CUlaunchAttribute attribute = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   attribute.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config = {blocks, 1, 1, threads, 1, 1, 0, stream, &attribute, early};

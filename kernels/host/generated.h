@@ -5,22 +5,38 @@
 
 #include <string_view>
 
+#include "host/buffer.h"
+
 namespace cwise {
+
+template <class T>
+T Attribute(const xla::ffi::Dictionary& attributes, std::string_view name) {
+  auto value = attributes.get<T>(name);
+  if (value.has_error()) Reject(value.error().message());
+  return value.value();
+}
 
 class GeneratedKernel {
  public:
-  // The kernel in a cubin or PTX image, which `digest` identifies. The first call
-  // for an image loads it; it then stays for as long as the process lives.
-  static const GeneratedKernel& Get(std::string_view digest, std::string_view image);
+  // The kernel in a call's `image`, a cubin or PTX that its `digest` identifies. The first
+  // call for an image loads it; it then stays for as long as the process lives.
+  // A program for cards of several kinds has an `image_90` and a `digest_90`, say, for
+  // each kind but the one that `image` serves.
+  static const GeneratedKernel& Get(const xla::ffi::Dictionary& attributes);
 
   // Loads the code on the current device, which a first launch would otherwise do.
   void Prepare() const;
 
-  void Launch(unsigned blocks, unsigned threads, void** arguments, bool early,
-              cudaStream_t stream) const;
+  // A kernel may start `early` if it calls AwaitPreviousKernel.
+  void Launch(unsigned blocks, unsigned threads, bool early, cudaStream_t stream,
+              void* first_argument, void* second_argument = nullptr) const;
 
  private:
   struct CUkern_st* kernel_;
 };
+
+// The calls in programs that the first release exported: see released_fuse.cc.
+void RunReleasedFuse(cudaStream_t stream, xla::ffi::RemainingArgs args,
+                     xla::ffi::RemainingRets rets, const xla::ffi::Dictionary& attributes);
 
 }  // namespace cwise

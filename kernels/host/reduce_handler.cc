@@ -94,8 +94,10 @@ void AddLeaf(Launcher& pass, const Rows& leaf, const std::vector<const void*>& d
   Reduction job = {sums, leaf.rows, leaf.cols, unsigned(stride), unsigned(leaf.parts)};
   job.part_size = leaf.part_size;
   job.format = format;
-  const Index most_threads = std::clamp<Index>(leaf.row_bytes() / round, 1, kReduceThreads);
-  job.log2_team = 63 - __builtin_clzll(most_threads);
+  // Short rows get half a round for each thread, so that a load takes more adjacent bytes.
+  const Index least_threads = std::clamp<Index>(2 * leaf.row_bytes() / round, 1, 4);
+  const Index threads = std::clamp<Index>(leaf.row_bytes() / round, least_threads, kReduceThreads);
+  job.log2_team = 63 - __builtin_clzll(threads);
   const Index team = Index{1} << job.log2_team;
   pass.Add(*leaf.kernel, CeilDiv(leaf.rows * leaf.parts * team, kReduceThreads), job, data);
 }

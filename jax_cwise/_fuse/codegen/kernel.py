@@ -1,105 +1,111 @@
-"""The custom call that runs a program on many leaves. kernels/host/fused_handler.cc takes it."""
+"""The custom call that runs generated code. kernels/host/fused_handler.cc lists its attributes."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from jax_cwise._core import columns, custom_call, native
-from jax_cwise._core.columns import Column
-from jax_cwise._core.shapes import Shape
+from jax_cwise._core import columns, custom_call
 from jax_cwise._fuse.codegen import nvrtc, source
-from jax_cwise._fuse.codegen.program import Program
+from jax_cwise._fuse.codegen.call import Call
+from jax_cwise._fuse.codegen.jobs import Jobs
+from jax_cwise._fuse.codegen.records import Address, Buffer
+from jax_cwise._fuse.codegen.table import Launches
 
 
-class InPlace(NamedTuple):
-    """An output of one leaf takes the buffer of one of its arrays. All three are positions."""
+class Arrays(NamedTuple):
+    """A call's operands or results. `call.Twins` and `call.Leaf` say which they are."""
 
-    leaf: int
-    array: int
-    output: int
-
-
-class Call(NamedTuple):
-    program: Program
-    shapes: Sequence[Shape]  # Those of the leaves, before any sharding.
-    constants: Mapping[int, np.ndarray]  # Scalars that are the same literal for every leaf.
-    in_place: Sequence[InPlace]
-
-    @property
-    def leaves(self) -> int:
-        return len(self.shapes)
-
-    @property
-    def tiling(self) -> source.Tiling:
-        return source.tile(self.program, native.kernels().fused_threads)
-
-    @property
-    def capacity(self) -> int:
-        """The most leaves in one launch."""
-        arrays = len(self.program.arrays) + len(self.program.outputs)
-        return min(self.leaves, native.kernels().fused_capacity(arrays))
+    shared: Any  # The scalars that are passed, or the vectors of totals.
+    leaves: Sequence[Any]  # A list of arrays for each.
 
 
 def source_of(call: Call) -> str:
-    return source.write(call.program, call.constants, call.tiling, call.capacity)
+    return source.write(call, Launches(Jobs(call)))
 
 
-def launch(
-    call: Call, capabilities: Sequence[int], arrays: Sequence[Column], scalars: Sequence[Array]
-) -> list[Array]:
-    """Returns the output columns, joined, and then each total as an array over the leaves.
+def launches_of(call: Call) -> int:
+    return len(Launches(Jobs(call)).launches)
 
-    `scalars` are those that are not constants. Each has one value, or one for each leaf.
-    `capabilities` are those of the GPUs that may run it, oldest first, if they are known.
-    """
-    program, count = call.program, call.leaves
-    shapes = [x.shape for x in arrays[0]] if arrays else call.shapes
-    outputs = [program.dtype_of(name) for name in program.outputs]
-    totals = [program.dtype_of(total.operand) for total in program.totals]
 
-    tiling, text = call.tiling, source_of(call)
+def launch(call: Call, operands: Arrays, capabilities: Sequence[int]) -> Arrays:
+    """`capabilities` are those of the GPUs that may run it, oldest first, if they are known."""
+    jobs = Jobs(call)
+    launches = Launches(jobs)
+    arrays = [*operands.shared, *columns.join(operands.leaves)]
+    passed = [*jobs.scalars, *(x for leaf in jobs.leaves for x in leaf.operands)]
+    shared = [*jobs.vectors, jobs.scratch] if len(jobs.passes) > 1 else jobs.vectors
+    results = [*shared, *(x for leaf in jobs.leaves for x in leaf.results)]
+
+    aliases = _aliases(call, jobs, passed, results)
+    shapes = [x.shape for x in results]
+    for operand, result in aliases.items():  # XLA wants the very same shape.
+        shapes[result] = arrays[operand].shape
+    for buffer, x in zip(passed, arrays, strict=True):
+        buffer.shape = x.shape if buffer.shape is None else buffer.shape
+
+    found = custom_call.call(
+        "fuse",
+        arrays,
+        [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, results, strict=True)],
+        aliases,
+        **_code(source.write(call, launches), capabilities),
+        **_layout(launches, [*passed, *results]),
+    )
+    own = iter(found[len(shared) :])
+    leaves = [list(itertools.islice(own, len(leaf.results))) for leaf in jobs.leaves]
+    return Arrays(found[: len(jobs.vectors)], leaves)
+
+
+def _code(text: str, capabilities: Sequence[int]) -> dict[str, Any]:
     images = {"": nvrtc.compile_source(text, min(capabilities, default=None))}
     images |= {f"_{card}": nvrtc.compile_source(text, card) for card in capabilities[1:]}
-    code: dict[str, bytes | str] = {}
+    code: dict[str, Any] = {"awaits": all(image.capability >= 90 for image in images.values())}
     for suffix, image in images.items():
         code[f"image{suffix}"] = image.code
         code[f"digest{suffix}"] = hashlib.sha256(image.code).hexdigest()
+    return code
 
-    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in outputs for shape in shapes]
-    results += [jax.ShapeDtypeStruct((count,), dtype) for dtype in totals]
-    chunks = sum(x.size // tiling.chunk_size + 1 for x in arrays[0]) if totals else 0
-    partial_bytes = native.kernels().fused_partial_bytes  # Each chunk has one for each total.
-    scratch = jax.ShapeDtypeStruct((chunks * len(totals) * partial_bytes,), np.uint8)
-    # The handler checks the buffers against these sizes, so they come from the program alone.
-    passed = (dtype for k, dtype in enumerate(program.scalars) if k not in call.constants)
-    *found, _ = custom_call.call(
-        "fuse",
-        [*columns.join(arrays), *scalars],
-        [*results, scratch],
-        _aliases(call),
-        **code,
-        inputs=_sizes(program.arrays),
-        scalars=_sizes(passed),
-        outputs=_sizes(outputs),
-        totals=_sizes(totals),
-        leaves=np.int64(count),
-        capacity=np.int64(call.capacity),
-        chunk_size=np.int64(tiling.chunk_size),
-        awaits=all(image.capability >= 90 for image in images.values()),
+
+def _layout(launches: Launches, buffers: Sequence[Buffer]) -> dict[str, Any]:
+    numbers = {buffer: number for number, buffer in enumerate(buffers, 1)}
+    tables = [launch.table for launch in launches.launches]
+    patches = [
+        0 if x is None else numbers[x.buffer] if isinstance(x, Address) else -numbers[x.buffer]
+        for table in tables
+        for x in table.patches
+    ]
+    # These come from the program alone, so that the handler catches an operand of the wrong size.
+    counts = {buffer: math.prod(buffer.shape) for buffer in buffers}
+    for leaf in launches.jobs.leaves:
+        first, *_ = own = [*leaf.operands, *leaf.results]
+        counts.update({x: -numbers[first] for x in own if not isinstance(counts[x], int)})
+    sizes = [(launch.blocks, len(launch.table.words)) for launch in launches.launches]
+    leaves = [(len(leaf.operands), len(leaf.results)) for leaf in launches.jobs.leaves]
+    return dict(
+        words=np.array([word for table in tables for word in table.words], np.uint64).tobytes(),
+        patches=np.array(patches, np.int32).tobytes(),
+        launches=np.array(sizes, np.uint32).tobytes(),
+        threads=np.int64(launches.jobs.threads),
+        argument_words=np.int64(launches.argument_words),
+        counts=np.array(list(counts.values()), np.int64).tobytes(),
+        element_bytes=bytes(buffer.dtype.itemsize for buffer in buffers),
+        leaves=np.array(leaves, np.uint32).tobytes(),
     )
-    return found
 
 
-def _aliases(call: Call) -> dict[int, int]:
-    def position(column: int, leaf: int) -> int:
-        return column * call.leaves + leaf  # The columns lie end to end.
-
-    return {position(own.array, own.leaf): position(own.output, own.leaf) for own in call.in_place}
-
-
-def _sizes(types: Iterable[np.dtype]) -> str:
-    return "".join(str(dtype.itemsize) for dtype in types)
+def _aliases(
+    call: Call, jobs: Jobs, operands: Sequence[Buffer], results: Sequence[Buffer]
+) -> dict[int, int]:
+    positions = {x: i for buffers in (operands, results) for i, x in enumerate(buffers)}
+    leaves = ((twins.program, leaf) for twins in call for leaf in twins.leaves)
+    aliases = {}
+    for (program, leaf), buffers in zip(leaves, jobs.leaves, strict=True):
+        rows = {row.position: i for i, row in enumerate(program.rows_written, len(program.arrays))}
+        for output, operand in {**leaf.in_place, **rows}.items():
+            aliases[positions[buffers.operands[operand]]] = positions[buffers.results[output]]
+    return aliases

@@ -1,4 +1,4 @@
-"""What one generated kernel computes for each element of a leaf. Leaves that share it are twins."""
+"""What a generated kernel computes for each element of a leaf. Leaves that share it are twins."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,8 @@ from jax.extend.core import Primitive
 # Values are named by their role and position: arrays "a0", scalars "s0", and steps "v0".
 Name = str
 
-# More would exhaust a thread's registers, or the room in kernels/device/table.h.
-MAX_ARRAYS, MAX_SCALARS, MAX_TOTALS = 32, 64, 16
+# More would exhaust a thread's registers, or a block's shared memory.
+MAX_ARRAYS, MAX_SCALARS, MAX_TOTALS, MAX_PARTIAL_TOTALS = 32, 64, 16, 4
 
 
 class Step(NamedTuple):
@@ -20,10 +20,19 @@ class Step(NamedTuple):
 
 
 class Total(NamedTuple):
-    """A full reduction."""
+    """A reduction, by the name of its primitive."""
 
-    primitive: Primitive
+    reduction: str
     operand: Name
+    dtype: np.dtype
+
+
+class Row(NamedTuple):
+    """An array or output that is one row of a longer buffer, such as a history."""
+
+    position: int  # Among the arrays, or the outputs.
+    number: Name  # The scalar that says which row.
+    clamps: bool = True  # Otherwise nothing is written to a row that does not exist.
 
 
 class Program(NamedTuple):
@@ -31,18 +40,25 @@ class Program(NamedTuple):
     scalars: tuple[np.dtype, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Name, ...]
-    totals: tuple[Total, ...]
-
-    @property
-    def launches(self) -> int:
-        """A reduction takes a second one, to combine what each block has found."""
-        return 2 if self.totals else 1
+    totals: tuple[Total, ...] = ()
+    rows_read: tuple[Row, ...] = ()
+    rows_written: tuple[Row, ...] = ()
+    # The scalars that are passed as a vector, and stand for its reduction. For one element only.
+    folds: tuple[Total, ...] = ()
 
     def dtype_of(self, name: Name) -> np.dtype:
         role, position = name[0], int(name[1:])
         if role == "v":
             return self.steps[position].dtype
         return (self.arrays if role == "a" else self.scalars)[position]
+
+    @property
+    def output_dtypes(self) -> list[np.dtype]:
+        return list(map(self.dtype_of, self.outputs))
+
+    @property
+    def total_dtypes(self) -> list[np.dtype]:
+        return [total.dtype for total in self.totals]
 
     def fits_a_kernel(self) -> bool:
         arrays = len(self.arrays) + len(self.outputs)

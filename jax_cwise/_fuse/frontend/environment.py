@@ -33,6 +33,9 @@ class Environment:
     def is_element(self, value: Value) -> bool:
         return isinstance(self._arrays.get(value), _Element)
 
+    def vector_of(self, element: Value) -> Array:
+        return self._arrays[element].vector
+
     def read(self, value: Value, aval: Aval | None = None) -> Array:
         """A value as an array, with the shape, sharding and varying axes of `aval` if given."""
         x = self._arrays.get(value, value.constant)

@@ -14,6 +14,8 @@ from jax.interpreters import mlir
 
 from jax_cwise._core import columns, compat, cost, precision, routes, sharding
 from jax_cwise._fuse.codegen import expressions, kernel
+from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
+from jax_cwise._fuse.codegen.kernel import Arrays
 from jax_cwise._fuse.codegen.program import Program
 from jax_cwise._fuse.frontend import shards
 from jax_cwise._fuse.frontend.environment import Environment
@@ -73,7 +75,7 @@ class _Runner(NamedTuple):
             match stage:
                 case Kernel(regions):
                     with _located([node for region in regions for node in region.nodes]):
-                        self.run_kernel(self.plan.call_of(stage), regions)
+                        self.run_kernel(stage)
                 case Scalars(nodes):
                     with _located(nodes):
                         self.run_scalars(nodes)
@@ -114,22 +116,43 @@ class _Runner(NamedTuple):
 
     # ---- Kernels ----
 
-    def run_kernel(self, call: kernel.Call, regions: list[Region]) -> None:
-        passed = enumerate(zip(*(region.scalars for region in regions), strict=True))
+    def run_kernel(self, stage: Kernel) -> None:
+        call, sets = self.plan.call_of(stage), stage.twins
+        regions = columns.join(sets)
         scalars = [
-            self.env.read_shared_or_stacked(own) for k, own in passed if k not in call.constants
+            self._scalar([region.scalars[k] for region in own], own[0])
+            for twins, own in zip(call, sets, strict=True)
+            for k in twins.passed
         ]
-        # All of a leaf's arrays get one shape, since a result can only take a buffer of its own.
-        inputs = ([self.env.read(x, region.leaf.aval) for x in region.arrays] for region in regions)
-        arrays = [list(column) for column in zip(*inputs, strict=True)]
-        outputs = columns.join(zip(*(region.outputs for region in regions), strict=True))
-
         leaves = [self.plan.placement.axes_of_region(region) or () for region in regions]
-        results = self._launcher(call, leaves)(arrays, scalars)
-        self.env.write(outputs, results[: len(outputs)])
-        totals = zip(*(region.totals for region in regions), strict=True)
-        for values, vector in zip(totals, results[len(outputs) :], strict=True):
+        results = self._launch(call, leaves, Arrays(scalars, list(map(self._operands, regions))))
+
+        for region, own in zip(regions, results.leaves, strict=True):
+            self.env.write(region.outputs + (region.totals if region.kept is not None else []), own)
+        totals = [
+            values
+            for own in sets
+            if own[0].kept is None
+            for values in zip(*(region.totals for region in own), strict=True)
+        ]
+        for values, vector in zip(totals, results.shared, strict=True):
             self.env.write_elements(values, vector)
+
+    def _scalar(self, values: Sequence[Value], region: Region) -> Array:
+        if (fold := region.folds.get(values[0])) is None:
+            return self.env.read_shared_or_stacked(values)
+        return (
+            self.env.vector_of(fold.values[0])
+            if fold.may_be_partial
+            else self.env.stack(fold.values)
+        )
+
+    def _operands(self, region: Region) -> list[Array]:
+        # A leaf's whole arrays get one shape, since a result can only take a buffer of its own.
+        arrays = [
+            self.env.read(x.source, region.leaf.aval if x.is_whole else None) for x in region.reads
+        ]
+        return arrays + list(map(self.env.read, region.updated))
 
     def unstack(self, values: Sequence[Value]) -> None:
         """Takes scalars out of their vectors in one kernel, where XLA would launch one for each."""
@@ -138,16 +161,21 @@ class _Runner(NamedTuple):
             if len(indices) <= _FEW:
                 continue
             for own in cost.for_each_call([elements[i] for i in indices]):
-                scalar_shapes = unsharded = [()] * len(own)
-                copy = kernel.Call(Program((), (dtype,), (), ("s0",), ()), scalar_shapes, {}, ())
-                self.env.write(own, self._launcher(copy, unsharded)([], [self.env.stack(own)]))
+                copy = Twins(
+                    Program((), (dtype,), (), ("s0",)), [Leaf(())] * len(own), per_leaf={0}
+                )
+                operands = Arrays([self.env.stack(own)], [[]] * len(own))
+                results = self._launch([copy], [()] * len(own), operands)
+                self.env.write(own, columns.join(results.leaves))
 
-    def _launcher(self, call: kernel.Call, leaves: Sequence[Axes]) -> shards.Launch:
-        launch, mesh = (
-            functools.partial(kernel.launch, call, self.capabilities),
-            self.plan.setting.mesh,
+    def _launch(self, call: Call, leaves: Sequence[Axes], operands: Arrays) -> Arrays:
+        launch = functools.partial(kernel.launch, capabilities=self.capabilities)
+        mesh = self.plan.setting.mesh
+        return (
+            launch(call, operands)
+            if mesh is None
+            else shards.on_each(launch, call, operands, mesh, leaves)
         )
-        return launch if mesh is None else shards.on_each(launch, call.program, mesh, leaves)
 
 
 def _located(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[None]:

@@ -11,9 +11,10 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from jax_cwise._core import native
 from jax_cwise._fuse.codegen import kernel
 from jax_cwise._fuse.planner import batches, bodies, placement, savings, schedule
-from jax_cwise._fuse.planner.graph import BROADCASTS, Node, Value
+from jax_cwise._fuse.planner.graph import Node, Value
 from jax_cwise._fuse.planner.plan import Plan
 from jax_cwise._fuse.planner.stages import Kernel
 
@@ -25,7 +26,6 @@ _ADVICE = {
         "the parameters through jax.lax.with_sharding_constraint with their own shardings"
     ),
     schedule.TOO_LARGE: "split the work with jax.lax.optimization_barrier",
-    BROADCASTS: "if this is an optimiser under vmap, leave its step count unbatched (in_axes=None)",
     **dict.fromkeys(
         [
             savings.TOO_FEW,
@@ -93,18 +93,22 @@ def report(plan: Plan) -> str:
 
 
 def _kernel(plan: Plan, names: dict[Value, str], number: int, stage: Kernel) -> Iterator[str]:
-    regions = stage.regions
-    program = regions[0].program
-    yield (
-        f"kernel {number}: {len(regions)} leaves; "
-        f"arrays in: {len(program.arrays)}, out: {len(program.outputs)}; {_names(regions[0].nodes)}"
-    )
-    leaves = [_name_of(region.arrays or region.outputs, names) for region in regions]
-    yield f"  leaves: {_some(leaves)}"
-    if line := _users_line(regions[0].nodes[-1]):
-        yield f"  from {line}"
+    for regions in stage.twins:
+        first, program = regions[0], regions[0].program
+        if first.leaf.is_scalar:
+            yield f"kernel {number}: scalars; {_names(first.nodes)}"
+        else:
+            arrays = f"arrays in: {len(program.arrays)}, out: {len(program.outputs)}"
+            yield f"kernel {number}: {len(regions)} leaves; {arrays}; {_names(first.nodes)}"
+            leaves = [_name_of([region.leaf, *region.whole_arrays], names) for region in regions]
+            yield f"  leaves: {_some(leaves)}"
+        if line := _users_line(first.nodes[-1]):
+            yield f"  from {line}"
     where = "" if plan.placement.mesh is None else ", on each shard"
-    ours, replaced = stage.launches, sum(stage.replaced)
+    # Only the compiled module knows how leaves are cut into blocks.
+    is_built = native.why_not_registered() is None
+    ours = kernel.launches_of(plan.call_of(stage)) if is_built else stage.launches
+    replaced = sum(stage.replaced)
     yield f"  launches: {ours} in place of about {replaced}, which saves {replaced - ours}{where}"
 
 

@@ -10,36 +10,49 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_cwise._core import dtypes
-from jax_cwise._core.columns import Column
-from jax_cwise._fuse.codegen.program import Program
+from jax_cwise._fuse.codegen.call import Call, Leaf
+from jax_cwise._fuse.codegen.kernel import Arrays
 from jax_cwise._fuse.planner.setting import Axes
 
-Launch = Callable[[Sequence[Column], Sequence[Array]], list[Array]]
+
+def on_each(
+    launch: Callable[[Call, Arrays], Arrays],
+    call: Call,
+    operands: Arrays,
+    mesh: Any,
+    leaves: Sequence[Axes],
+) -> Arrays:
+    """Launches a call whose leaves are sharded as given. Its totals are those of whole leaves."""
+    specs = Arrays(
+        PartitionSpec(), [PartitionSpec(*(names or None for names in axes)) for axes in leaves]
+    )
+    splits = iter({name for names in axes for name in names} for axes in leaves)
+    split_over = [[next(splits) for _ in twins.leaves] for twins in call]
+
+    def on_shard(operands: Arrays) -> Arrays:
+        arrays = iter(operands.leaves)
+        local = [x._replace(leaves=[_shard_of(y, next(arrays)) for y in x.leaves]) for x in call]
+        results = launch(local, operands)
+        vectors = iter(results.shared)
+        combined = [
+            _combine(total.reduction, next(vectors), mesh, own)
+            for twins, own in zip(call, split_over, strict=True)
+            for total in twins.program.totals
+        ]
+        return Arrays(combined, results.leaves)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            on_shard,
+            in_specs=(specs,),
+            out_specs=specs,
+            axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+            check_vma=False,
+        )(operands)
 
 
-def on_each(launch: Launch, program: Program, mesh: Any, leaves: Sequence[Axes]) -> Launch:
-    """`launch`, for leaves that are sharded as given. Its totals are those of the whole leaves."""
-    specs = [PartitionSpec(*(names or None for names in axes)) for axes in leaves]
-    split_over = [{name for names in axes for name in names} for axes in leaves]
-    outputs = len(program.outputs) * len(leaves)
-
-    def on_shard(arrays: Sequence[Column], scalars: Sequence[Array]) -> list[Array]:
-        results = launch(arrays, scalars)
-        totals = zip(program.totals, results[outputs:], strict=True)
-        combined = [_combine(total.primitive.name, x, mesh, split_over) for total, x in totals]
-        return [*results[:outputs], *combined]
-
-    def mapped(arrays: Sequence[Column], scalars: Sequence[Array]) -> list[Array]:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.shard_map(
-                on_shard,
-                in_specs=([specs] * len(arrays), PartitionSpec()),
-                out_specs=specs * len(program.outputs) + [PartitionSpec()] * len(program.totals),
-                axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
-                check_vma=False,
-            )(arrays, scalars)
-
-    return mapped
+def _shard_of(leaf: Leaf, arrays: Sequence[Array]) -> Leaf:
+    return leaf._replace(shape=arrays[0].shape) if arrays else leaf
 
 
 def _combine(reduction: str, totals: Array, mesh: Any, split_over: list[set[Any]]) -> Array:

@@ -2,7 +2,7 @@
 
 A kernel needs the arrays of all its leaves at once, where XLA can compute one gradient, apply it
 and free it. So leaves go in batches, each with a bounded size of temporary arrays. A leaf is in the
-same batch in every stage, which lets XLA finish with one batch before it starts on the next.
+same batch for as long as it has any, which lets XLA finish with one batch before the next.
 """
 
 import collections
@@ -23,7 +23,12 @@ def split(stages: list[Stage], graph: Graph, placement: Placement, is_forced: bo
         return stages
     leaf_of = follow_leaves(stages, graph, placement)
     numbers = _pack(list(dict.fromkeys(leaf_of.values())))
-    batch_of = {work: numbers[leaf] for work, leaf in leaf_of.items() if leaf in numbers}
+    batch_of = {
+        work: numbers[leaf]
+        for number, stage in enumerate(stages)
+        for work in work_of(stage)
+        if (leaf := leaf_of.get(work)) in numbers and leaf and number <= leaf.end
+    }
     if batch_of:
         _add_suppliers(stages, batch_of)
 

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Sequence
 
 from jax_cwise._fuse.planner import savings
-from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Value
+from jax_cwise._fuse.planner.graph import Graph, Node, Value
 from jax_cwise._fuse.planner.regions import Region
 from jax_cwise._fuse.planner.setting import Reuse, Setting
 from jax_cwise._fuse.planner.stages import Kernel, Stage, work_of
@@ -61,9 +61,11 @@ class Buffers:
     def _assign(self, region: Region, stage: int) -> None:
         unsettled = []
         for output in region.outputs:
-            if (argument := self._replaced.get(output)) is None:
+            if output.node and output.node.destination:
+                self.taken[output] = output.node.destination.buffer
+            elif (argument := self._replaced.get(output)) is None:
                 unsettled.append(output)
-            elif argument in region.arrays:
+            elif argument in region.whole_arrays:
                 self.taken[output] = argument
                 if not self._is_last_read_by(argument, region):
                     self.copied[output] = argument
@@ -71,7 +73,7 @@ class Buffers:
                 self.copied[output] = argument
         self._follow_data_flow(region, [x for x in unsettled if x in self._returned])
 
-        spare = [x for x in region.arrays if self._is_dead_temporary(x, region)]
+        spare = [x for x in region.whole_arrays if self._is_dead_temporary(x, region)]
         for output in unsettled:
             fitting = [x for x in spare if x.aval.dtype == output.aval.dtype]
             if fitting and output not in self.taken:
@@ -85,10 +87,10 @@ class Buffers:
         three. So the results with the fewest sources choose first, and take the source that the
         fewest other results have.
         """
-        sources = {x: {x} for x in region.arrays if x in self._reusable and x not in self._promised}
+        free = (x for x in region.whole_arrays if x in self._reusable and x not in self._promised)
+        sources = {x: {x} for x in free}
         for node in region.nodes:
-            if node.kind is Kind.MAP:
-                sources[node.outputs[0]] = set().union(*(sources.get(x, ()) for x in node.inputs))
+            sources[node.outputs[0]] = set().union(*(sources.get(x, ()) for x in node.inputs))
         options = {r: {x for x in sources[r] if self._may_replace(r, x)} for r in results}
         dependants = collections.Counter(x for own in options.values() for x in own)
         chosen: set[Value] = set()

@@ -1,5 +1,6 @@
 """From a jaxpr to a graph."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,18 +24,19 @@ def flatten(
     implementation: Implementation = None,
     *,
     expand_trees: bool = False,
-    drop_views: bool = False,
+    is_unsharded: bool = False,
 ) -> Graph:
     """The part of a jaxpr that its effects and results need.
 
     Our ops become the equations of their jnp definitions. A tree op keeps its own kernel,
     unless it adjoins other elementwise work or `expand_trees`. A fused function inside is inlined,
-    unless it asks for another `implementation`. `drop_views` is for arrays that are not sharded.
+    unless it asks for another `implementation`. If the jaxpr `is_unsharded`, reshapes vanish, and
+    regions can have `accesses` of every kind.
     """
-    graph = _Builder(implementation, drop_views, lambda _: expand_trees).build(jaxpr)
+    graph = _Builder(implementation, is_unsharded, lambda _: expand_trees).build(jaxpr)
     if expand_trees or not (joining := _joining(graph)):
         return graph
-    return _Builder(implementation, drop_views, lambda eqn: id(eqn) in joining).build(jaxpr)
+    return _Builder(implementation, is_unsharded, lambda eqn: id(eqn) in joining).build(jaxpr)
 
 
 def _joining(graph: Graph) -> set[int]:
@@ -55,18 +57,24 @@ def _joining(graph: Graph) -> set[int]:
 
 class _Builder:
     def __init__(
-        self, implementation: Implementation, drops_views: bool, expands: Callable[[JaxprEqn], bool]
+        self,
+        implementation: Implementation,
+        is_unsharded: bool,
+        expands: Callable[[JaxprEqn], bool],
     ) -> None:
         """`expands` chooses among the tree ops that regions could do."""
         self.nodes: list[Node] = []
         self._implementation = implementation
-        self._drops_views = drops_views
+        self._is_unsharded = is_unsharded
         self._expands = expands
         self._has_expanded_ops = False
         self._earlier: dict[Any, Node] = {}
+        self._shapes_of_arguments: set[Any] = set()
+        self._totals: dict[Value, Value] = {}  # For the results of `_as_a_leaf`, their scalars.
 
     def build(self, jaxpr: Jaxpr) -> Graph:
         inputs = [Value(aval) for aval in jaxpr.in_avals]
+        self._shapes_of_arguments = {getattr(aval, "shape", ()) for aval in jaxpr.in_avals}
         outputs = self._inline(jaxpr, inputs, None)
         live, nodes = set(outputs), []
         for node in reversed(self.nodes):
@@ -121,6 +129,23 @@ class _Builder:
         both = [x for branch in branches for x in self._inline(branch, operands, origin)]
         return self._inline(select, [predicate, *both], origin)
 
+    def _as_a_leaf(self, eqn: JaxprEqn, inputs: list[Value]) -> Value | None:
+        """The gradient of a leaf of one element, as an array like the other leaves' gradients.
+
+        JAX computes it as a scalar, and work on that would be no twin of the work on the others.
+        """
+        total = kinds.total_made_an_array(eqn, inputs) if self._is_unsharded else None
+        aval: Aval = eqn.outvars[0].aval if total else None
+        if total is None or aval.shape not in self._shapes_of_arguments:
+            return None
+        if total.inputs[0].aval.size == 1:
+            return total.inputs[0]
+        node = dataclasses.replace(total, position=len(self.nodes), kept=())
+        node.outputs = [Value(aval, node)]
+        self.nodes.append(node)
+        self._totals[node.outputs[0]] = inputs[0]
+        return node.outputs[0]
+
     def _add(self, eqn: JaxprEqn, inputs: list[Value], origin: SourceInfo) -> list[Value]:
         if (callee := _callee(eqn, self._implementation)) is not None:
             if primitives.name_of(eqn.primitive) == "jit":
@@ -129,13 +154,15 @@ class _Builder:
                 )
             return self._inline(callee, inputs, origin)
         eqn = kinds.without_idle_sharding(eqn)
-        if kinds.changes_no_value(eqn, inputs) or (self._drops_views and kinds.is_a_view(eqn)):
+        if (leaf := self._as_a_leaf(eqn, inputs)) is not None:
+            return [leaf]
+        if kinds.changes_no_value(eqn, inputs) or (self._is_unsharded and kinds.is_a_view(eqn)):
             return inputs
         if (results := self._rewrite(eqn, inputs, origin)) is not None:
             return results
 
         if (op := Op.of(eqn.primitive)) is None:
-            kind, reason = kinds.of(eqn, inputs)
+            found = kinds.of(eqn, inputs, self._is_unsharded)
         else:
             avals, counts = [atom.aval for atom in eqn.invars], eqn.params["counts"]
             chosen = op.implementation_for(eqn.params["implementation"], avals, counts)
@@ -145,16 +172,22 @@ class _Builder:
             could_join = unforced and kinds.suits_regions(eqn)
             if could_join and self._expands(eqn):
                 return self._expand(op, eqn, inputs, origin)
-            kind, reason = Kind.OTHER, _COULD_JOIN if could_join else "keeps its own kernel"
-        if (scalars := kinds.stacked_scalars(eqn, inputs)) is not None:
-            kind, reason, inputs = Kind.STACK, "", scalars
-        node = Node(kind, eqn, inputs, len(self.nodes), origin, reason=reason)
+            found = kinds.Sorted(Kind.OTHER, _COULD_JOIN if could_join else "keeps its own kernel")
+        scalars = kinds.stacked_scalars(eqn, [self._totals.get(x, x) for x in inputs])
+        if scalars is not None:
+            found, inputs = kinds.Sorted(Kind.STACK), scalars
+        node = Node(
+            eqn=eqn, inputs=inputs, position=len(self.nodes), origin=origin, **found._asdict()
+        )
+        kind = node.kind
         # Every leaf tends to repeat the same scalar arithmetic. And if two copies of some work
         # went to a kernel and to XLA, they might round differently.
         if kind in (Kind.SCALAR, Kind.MAP, Kind.REDUCE):
             operands = (v if (x := literal(v)) is None else (x.dtype, x.tobytes()) for v in inputs)
             result: Aval = eqn.outvars[0].aval
-            key = (eqn.primitive, result.manual_axis_type, *eqn.params.items(), *operands)
+            # With reshapes gone, the same inputs may be broadcast or reduced in other ways.
+            layout = node.kept, *(read.pattern for read in node.reads)
+            key = (eqn.primitive, result.manual_axis_type, layout, *eqn.params.items(), *operands)
             if (earlier := self._earlier.setdefault(key, node)) is not node:
                 return earlier.outputs
         avals = [var.aval for var in eqn.outvars]

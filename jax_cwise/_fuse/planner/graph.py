@@ -7,14 +7,15 @@ an equation expects. Whatever needs that shape broadcasts or reshapes the value 
 
 import dataclasses
 import enum
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.source_info_util import SourceInfo
 
 from jax_cwise._core.sharding import Aval
+from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.planner import primitives
 
 Jaxpr = Any  # Closed. JAX 0.12 has one class where earlier versions have two.
@@ -22,12 +23,13 @@ Jaxpr = Any  # Closed. JAX 0.12 has one class where earlier versions have two.
 # Its rules are in `frontend/primitive.py`.
 fuse_p = Primitive("cwise_fuse")
 
-BROADCASTS = "broadcasts an array"
+BROADCASTS = "broadcasts an array that is sharded, or along too many separate axes"
 
 
 class Kind(enum.Enum):
-    MAP = enum.auto()  # Elementwise, on arrays of one shape and scalars.
-    REDUCE = enum.auto()  # From an array to a scalar.
+    MAP = enum.auto()  # Elementwise, with at least one array.
+    REDUCE = enum.auto()  # Over all of an array's axes, or some.
+    PUT = enum.auto()  # Replaces one row of a buffer.
     SCALAR = enum.auto()  # Elementwise, on scalars.
     FOLD = enum.auto()  # The equation's primitive, repeated over any number of scalars.
     STACK = enum.auto()  # From scalars to a vector.
@@ -46,6 +48,24 @@ class Value:
         return self.aval.shape == ()
 
 
+class Read(NamedTuple):
+    """How a kernel comes by an operand: as `source`, a broadcast of it, or one of its rows."""
+
+    source: Value
+    pattern: Pattern | None = None
+    row: Value | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.pattern is None and self.row is None
+
+
+class Destination(NamedTuple):
+    buffer: Value
+    row: Value
+    clamps: bool  # Otherwise nothing is written to a row that does not exist.
+
+
 @dataclasses.dataclass(eq=False)
 class Node:
     kind: Kind
@@ -55,6 +75,10 @@ class Node:
     origin: SourceInfo  # The outermost of the inlined calls round it, with the scopes of them all.
     outputs: list[Value] = dataclasses.field(default_factory=list)
     reason: str = ""  # Why an OTHER is not in a region.
+    # What a region needs. XLA runs the equation on `inputs`.
+    reads: Sequence[Read] = ()
+    kept: Pattern | None = None  # The axes of a REDUCE's result, unless that is a scalar.
+    destination: Destination | None = None  # That of a PUT.
 
     @property
     def name(self) -> str:
@@ -63,12 +87,24 @@ class Node:
 
     @property
     def in_a_region(self) -> bool:
-        return self.kind in (Kind.MAP, Kind.REDUCE)
+        return self.kind in (Kind.MAP, Kind.REDUCE, Kind.PUT)
+
+    @property
+    def streamed(self) -> list[Value]:
+        """The arrays of which it needs just the element at hand, which may be in a register."""
+        return [x.source for x in self.reads if x.is_whole and not x.source.is_scalar]
 
     @property
     def is_elementwise(self) -> bool:
         """True also of work that kernels could do, but for a broadcast."""
         return self.kind is Kind.MAP or self.reason == BROADCASTS
+
+
+class Move(NamedTuple):
+    """Says of a node that it only copies an array into the buffer of the argument `old`."""
+
+    old: Value
+    waits: bool  # Otherwise it may share a pass with the last work on `old`.
 
 
 @dataclasses.dataclass
@@ -77,6 +113,7 @@ class Graph:
     nodes: list[Node]
     outputs: list[Value]
     has_expanded_ops: bool  # Whether any op of ours has become its jnp definition.
+    moves: dict[Node, Move] = dataclasses.field(default_factory=dict)
 
     def most_before(self, counts: Callable[[Node], bool]) -> dict[Node, int]:
         """For each node, the most nodes that count on any path to it."""

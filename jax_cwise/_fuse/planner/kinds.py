@@ -1,12 +1,16 @@
 """What a kernel could do with one equation."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from jax.extend.core import JaxprEqn
 
 from jax_cwise._core import columns, compat, sharding
 from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen import expressions
-from jax_cwise._fuse.planner import primitives
-from jax_cwise._fuse.planner.graph import BROADCASTS, Kind, Value
+from jax_cwise._fuse.codegen.patterns import Pattern
+from jax_cwise._fuse.planner import accesses, primitives
+from jax_cwise._fuse.planner.graph import BROADCASTS, Destination, Kind, Node, Read, Value
 
 
 def without_idle_sharding(eqn: JaxprEqn) -> JaxprEqn:
@@ -34,7 +38,8 @@ def changes_no_value(eqn: JaxprEqn, inputs: list[Value]) -> bool:
 def is_a_view(eqn: JaxprEqn) -> bool:
     """Whether the result is the operand's own elements, in their order, under another shape."""
     name = primitives.name_of(eqn.primitive)
-    if name not in ("reshape", "squeeze", "broadcast_in_dim") or compat.is_annotated(eqn):
+    keeps_elements = name in ("reshape", "squeeze", "broadcast_in_dim", *expressions.REDUCTIONS)
+    if not keeps_elements or compat.is_annotated(eqn):
         return False
     key = {"reshape": "dimensions", "broadcast_in_dim": "broadcast_dimensions"}.get(name, "")
     order = list(eqn.params.get(key) or ())  # That in which the operand's axes are laid out.
@@ -44,9 +49,22 @@ def is_a_view(eqn: JaxprEqn) -> bool:
         order == sorted(order)
         and source.size == result.size
         and result.ndim > 0  # A scalar is another kind of value than an array of one element.
+        and source.dtype == result.dtype
         and source.dtype in expressions.C_TYPES
         and all(map(sharding.is_unsharded, (source, result)))
     )
+
+
+def total_made_an_array(eqn: JaxprEqn, inputs: list[Value]) -> Node | None:
+    """The reduction, if the equation only gives its scalar result some axes of size 1."""
+    if primitives.name_of(eqn.primitive) not in ("broadcast_in_dim", "reshape"):
+        return None
+    source = inputs[0].node
+    if source is None or source.kind is not Kind.REDUCE or not inputs[0].is_scalar:
+        return None
+    result: Aval = eqn.outvars[0].aval
+    has_one_element = result.ndim > 0 and result.size == 1
+    return source if has_one_element and all(map(accesses.suit, (eqn, source.eqn))) else None
 
 
 def suits_regions(eqn: JaxprEqn) -> bool:
@@ -76,33 +94,69 @@ def stacked_scalars(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     return scalars
 
 
-def of(eqn: JaxprEqn, inputs: list[Value]) -> tuple[Kind, str]:
+class Sorted(NamedTuple):
+    """The fields of `Node` that say what it is."""
+
+    kind: Kind
+    reason: str = ""
+    reads: Sequence[Read] = ()
+    kept: Pattern | None = None
+    destination: Destination | None = None
+
+
+def of(eqn: JaxprEqn, inputs: list[Value], is_unsharded: bool) -> Sorted:
     name = primitives.name_of(eqn.primitive)
+    if reason := _why_no_kernel_could(eqn):
+        return Sorted(Kind.OTHER, reason)
+    if name in expressions.REDUCTIONS:
+        return _of_a_reduction(eqn, inputs[0], is_unsharded)
+    if is_unsharded and (written := accesses.row_written(eqn, inputs)):
+        row, destination = written
+        return Sorted(Kind.PUT, reads=[accesses.through(row)], destination=destination)
+
+    avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    *types, result = (aval.dtype for aval in avals)
+    if expressions.template(name, eqn.params, types, result) is None:
+        return Sorted(Kind.OTHER, "is not an elementwise op that kernels have")
+    arrays = [aval for aval, value in zip(avals, inputs, strict=False) if not value.is_scalar]
+    if not arrays:
+        return Sorted(Kind.SCALAR)
+    is_plain = all(aval.shape == avals[-1].shape for aval in arrays)
+    if is_plain and any(sharding.spec_of(aval) != sharding.spec_of(avals[-1]) for aval in arrays):
+        return Sorted(Kind.OTHER, "mixes shardings")
+    reads = list(map(Read, inputs))
+    if is_plain and reads == list(map(accesses.through, inputs)):
+        return Sorted(Kind.MAP, reads=reads)
+    if is_unsharded and accesses.suit(eqn) and (found := accesses.reads_of(eqn, inputs)):
+        return Sorted(Kind.MAP, reads=found)
+    return Sorted(Kind.MAP, reads=reads) if is_plain else Sorted(Kind.OTHER, BROADCASTS)
+
+
+def _why_no_kernel_could(eqn: JaxprEqn) -> str | None:
     avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     if eqn.effects:
-        return Kind.OTHER, "has an effect"
+        return "has an effect"
     if compat.is_annotated(eqn):
-        return Kind.OTHER, "carries instructions for XLA"
+        return "carries instructions for XLA"
     if len(eqn.outvars) != 1:
-        return Kind.OTHER, "is not elementwise"
-    *types, result = (getattr(aval, "dtype", None) for aval in avals)
-    if unknown := [dtype for dtype in (*types, result) if dtype not in expressions.C_TYPES]:
-        return Kind.OTHER, f"has dtype {unknown[0]}"
-    arrays = [aval for aval, value in zip(avals, inputs, strict=False) if not value.is_scalar]
+        return "is not elementwise"
+    types = (getattr(aval, "dtype", None) for aval in avals)
+    if unknown := [dtype for dtype in types if dtype not in expressions.C_TYPES]:
+        return f"has dtype {unknown[0]}"
     if any(aval.size == 0 for aval in avals):
-        return Kind.OTHER, "is empty"
+        return "is empty"
     if any(map(sharding.owes_a_sum, avals)):
-        return Kind.OTHER, "is reduced or unreduced over a mesh axis"
+        return "is reduced or unreduced over a mesh axis"
+    return None
 
-    if name in expressions.REDUCTIONS:
-        is_plain = result == types[0] and expressions.knows_all(eqn.params)
-        if avals[-1].shape != () or not arrays or not is_plain:
-            return Kind.OTHER, "is not a full reduction"
-        return Kind.REDUCE, ""
-    if expressions.template(name, eqn.params, types, result) is None:  # type: ignore[arg-type]
-        return Kind.OTHER, "is not an elementwise op that kernels have"
-    if any(aval.shape != avals[-1].shape for aval in arrays):
-        return Kind.OTHER, BROADCASTS
-    if any(sharding.spec_of(aval) != sharding.spec_of(avals[-1]) for aval in arrays):
-        return Kind.OTHER, "mixes shardings"
-    return Kind.MAP if arrays else Kind.SCALAR, ""
+
+def _of_a_reduction(eqn: JaxprEqn, operand: Value, is_unsharded: bool) -> Sorted:
+    result: Aval = eqn.outvars[0].aval
+    is_plain = result.dtype == operand.aval.dtype and expressions.knows_all(eqn.params)
+    if operand.is_scalar or not is_plain:
+        return Sorted(Kind.OTHER, "is not a reduction that kernels have")
+    if result.shape == ():
+        return Sorted(Kind.REDUCE, reads=[Read(operand)])
+    if is_unsharded and accesses.suit(eqn) and (kept := accesses.kept_by(eqn)) is not None:
+        return Sorted(Kind.REDUCE, reads=[Read(operand)], kept=kept)
+    return Sorted(Kind.OTHER, "reduces some axes of a sharded array, or too many separate ones")

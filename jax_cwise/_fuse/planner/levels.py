@@ -33,26 +33,41 @@ def from_the_end(graph: Graph, depths: Depths, cheap: set[Value]) -> Iterator[Le
     for _, indices in sorted(columns.groups(map(depths.__getitem__, graph.nodes)).items()):
         nodes = [graph.nodes[i] for i in indices]
         components = regions.connected([node for node in nodes if node.in_a_region])
-        found = [region for c in components if (region := regions.build(c, needed, cheap))]
+        found = [region for own in components for region in regions.build(own, needed, cheap)]
         others = [node for node in nodes if not node.in_a_region]
         needed.update(v for region in found for v in region.inputs)
         needed.update(v for node in others for v in node.inputs)
         yield Level(found, others)
 
 
-def depths_of(graph: Graph, cheap: set[Value]) -> Depths:
+def depths_of(graph: Graph, cheap: set[Value], casts: list[Node]) -> Depths:
     """Each node's depth, with the updates of a network's layers brought to one.
 
     If the graph goes on to use the updated network, each layer's update would wait until that layer
     is needed. Doing them all with the first costs no memory, since their outputs are results.
+    The `casts` of its weights go together too.
     """
-    least: dict[Node, int] = {}
+    least = {node: -move.waits for node, move in graph.moves.items()}
     depths = _deepest_paths(graph.nodes, least)
-    for together in _scattered_twins(graph, depths, cheap):
+    for together in [*_scattered_twins(graph, depths, cheap), casts]:
         if len(own := {depths[node] for node in together}) > 1:
             least.update(dict.fromkeys(together, max(own)))
             depths = _deepest_paths(graph.nodes, least)
+    if graph.moves:
+        depths = _deepest_paths(graph.nodes, least | _depths_of_moves(graph, depths))
     return depths
+
+
+def _depths_of_moves(graph: Graph, depths: Depths) -> dict[Node, int]:
+    """Each goes with the last work on the argument that it replaces, or just after that.
+
+    Any later, and a loop that overwrites its source would need a copy of that too.
+    """
+    last_read: dict[Value, int] = {}
+    for node in graph.nodes:
+        for x in (*node.inputs, *(read.source for read in node.reads)):
+            last_read[x] = min(last_read.get(x, depths[node]), depths[node])
+    return {node: last_read[move.old] - move.waits for node, move in graph.moves.items()}
 
 
 def _deepest_paths(nodes: Sequence[Node], least: Depths) -> Depths:
@@ -63,17 +78,13 @@ def _deepest_paths(nodes: Sequence[Node], least: Depths) -> Depths:
             if next_effect is not None:
                 depths[node] = max(depths[node], depths[next_effect] + 1)
             next_effect = node
+        streamed = node.streamed if node.in_a_region else ()
         for value in node.inputs:
             if value.node is not None:
-                depth = depths[node] + 1 if _is_cut(value.node, node) else depths[node]
+                passes_in_registers = value.node.kind is Kind.MAP and value in streamed
+                depth = depths[node] if passes_in_registers else depths[node] + 1
                 depths[value.node] = max(depths[value.node], depth)
     return depths
-
-
-def _is_cut(source: Node, reader: Node) -> bool:
-    """Whether the reader must wait for all of the source's result, not just for one element."""
-    passes_in_registers = source.kind is Kind.MAP and reader.in_a_region
-    return not passes_in_registers
 
 
 def _scattered_twins(graph: Graph, depths: Depths, cheap: set[Value]) -> list[list[Node]]:

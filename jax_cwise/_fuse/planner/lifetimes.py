@@ -37,6 +37,11 @@ class Leaf:
         """Where in the program its first temporary array is computed."""
         return min(x.node.position for x in self.uses if x.node)
 
+    @property
+    def end(self) -> int:
+        """The last stage that uses one of its temporary arrays."""
+        return max(own[-1] for own in self.uses.values())
+
 
 def follow_leaves(
     stages: Sequence[Stage], graph: Graph, placement: Placement

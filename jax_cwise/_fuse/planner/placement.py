@@ -65,11 +65,9 @@ class Placement:
         axes = self.axes_of_region(region)
         if axes is None:
             return UNKNOWN
-        program = region.program
         is_bitwise = (
-            total.primitive.name in ("reduce_and", "reduce_or")
-            and program.dtype_of(total.operand).kind != "b"
-            for total in program.totals
+            total.reduction in ("reduce_and", "reduce_or") and total.dtype.kind != "b"
+            for total in region.program.totals
         )
         return BITWISE if self.mesh is not None and any(axes) and any(is_bitwise) else None
 

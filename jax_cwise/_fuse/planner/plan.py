@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_cwise._core import sharding
-from jax_cwise._fuse.codegen.kernel import Call, InPlace
-from jax_cwise._fuse.planner import bodies, buffers, copies, placement, schedule
+from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
+from jax_cwise._fuse.planner import bodies, buffers, copies, placement, scalars, schedule
 from jax_cwise._fuse.planner.flatten import flatten
-from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Value, literal
+from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Read, Value, literal
+from jax_cwise._fuse.planner.regions import Region
 from jax_cwise._fuse.planner.setting import Argument, Reuse, Setting
 from jax_cwise._fuse.planner.stages import Kernel, Stage, Xla
 
@@ -34,17 +35,31 @@ class Plan:
         return [body for plans in self.bodies.values() for body in plans]
 
     def call_of(self, kernel: Kernel) -> Call:
-        regions, taken = kernel.regions, self.buffers.taken
-        scalars = enumerate(zip(*(region.scalars for region in regions), strict=True))
-        constants = {k: x for k, values in scalars if (x := _common_literal(values)) is not None}
-        in_place = [
-            InPlace(leaf, region.arrays.index(taken[output]), position)
-            for leaf, region in enumerate(regions)
+        return list(map(self._twins_of, kernel.twins))
+
+    def _twins_of(self, regions: list[Region]) -> Twins:
+        columns = list(enumerate(zip(*(region.scalars for region in regions), strict=True)))
+        constants = {k: x for k, values in columns if (x := _common_literal(values)) is not None}
+        per_leaf = {k for k, values in columns if k not in constants and len(set(values)) > 1}
+        totals = [x for region in regions for x in region.totals]
+        unfinished = bool(totals) and self._partial_totals.issuperset(totals)
+        leaves = list(map(self._leaf_of, regions))
+        return Twins(regions[0].program, leaves, constants, per_leaf, unfinished)
+
+    def _leaf_of(self, region: Region) -> Leaf:
+        shape, written = region.leaf.aval.shape, {x.position for x in region.program.rows_written}
+        in_place = {
+            position: region.reads.index(Read(self.buffers.taken[output]))
             for position, output in enumerate(region.outputs)
-            if output in taken
-        ]
-        shapes = [region.leaf.aval.shape for region in regions]
-        return Call(regions[0].program, shapes, constants, in_place)
+            if output in self.buffers.taken and position not in written
+        }
+        histories = [*(read.source for read in region.reads if read.row), *region.updated]
+        rows = [x.aval.size // region.leaf.aval.size for x in histories]
+        return Leaf(shape, [read.pattern for read in region.reads], region.kept, rows, in_place)
+
+    @functools.cached_property
+    def _partial_totals(self) -> set[Value]:
+        return scalars.partial_totals(self.kernels)
 
     @functools.cached_property
     def has_kernels(self) -> bool:
@@ -66,11 +81,11 @@ class Plan:
 def make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool = False) -> Plan:
     # On Auto axes a tree op has no kernel of its own, but a generated one may know the sharding.
     expand_trees = setting.implementation == "xla" or placement.has_auto_axes(setting.mesh)
-    is_unsharded = setting.mesh is None and not setting.on_unknown_mesh
     graph = flatten(
-        jaxpr, setting.implementation, expand_trees=expand_trees, drop_views=is_unsharded
+        jaxpr, setting.implementation, expand_trees=expand_trees, is_unsharded=setting.is_unsharded
     )
-    if is_a_branch and is_unsharded:
+    is_a_step = bool(setting.replaced) and not setting.in_a_loop  # It donates, so it runs often.
+    if setting.is_unsharded and (is_a_branch or is_a_step):
         graph = copies.add_fills(graph, jaxpr)
     graph = copies.add_moves(graph, jaxpr, setting.replaced)
     placed = placement.Placement(graph, setting)

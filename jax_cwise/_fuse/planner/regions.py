@@ -3,9 +3,15 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
 
-from jax_cwise._fuse.codegen.program import Name, Program, Step, Total
-from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Value
+import jax
+
+from jax_cwise._core import columns
+from jax_cwise._fuse.codegen import patterns
+from jax_cwise._fuse.codegen.patterns import Pattern
+from jax_cwise._fuse.codegen.program import MAX_PARTIAL_TOTALS, Name, Program, Row, Step, Total
+from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value
 from jax_cwise._fuse.planner.setting import Reuse, Setting
 
 # An array with more readers at one depth is shared among leaves, and must not tie them together.
@@ -16,23 +22,51 @@ _MOST_REPEATED = 16
 _MOST_ORIGINS = 4
 
 
+class Folded(NamedTuple):
+    """Scalars that a kernel reads as one vector, and reduces."""
+
+    values: Sequence[Value]
+    may_be_partial: bool  # They are all of one kernel's totals, and nothing else reads them.
+
+
 @dataclasses.dataclass(eq=False)
 class Region:
     program: Program
     nodes: list[Node]
-    arrays: list[Value]
+    leaf: Value  # It has the size and sharding that the work has.
+    reads: list[Read]  # The program's arrays.
     scalars: list[Value]
     outputs: list[Value]
-    totals: list[Value]
+    totals: list[Value] = dataclasses.field(default_factory=list)
+    kept: Pattern | None = None  # The axes of the totals, unless they are scalars.
+    updated: list[Value] = dataclasses.field(default_factory=list)  # The buffers of rows written.
+    folds: dict[Value, Folded] = dataclasses.field(default_factory=dict)  # Some of the scalars.
+
+    @property
+    def arrays(self) -> list[Value]:
+        return [read.source for read in self.reads]
+
+    @property
+    def whole_arrays(self) -> list[Value]:
+        return [read.source for read in self.reads if read.is_whole]
 
     @property
     def inputs(self) -> list[Value]:
-        return self.arrays + self.scalars
+        folded = (x for fold in self.folds.values() for x in fold.values)
+        return [*self.arrays, *self.updated, *self.scalars, *folded]
 
     @property
-    def leaf(self) -> Value:
-        """An array that stands for all of the region's, which have one size and sharding."""
-        return (self.arrays or self.outputs)[0]
+    def is_flat(self) -> bool:
+        """Whether it has no need of rows and columns."""
+        return self.kept is None and all(read.pattern is None for read in self.reads)
+
+    def fits_a_kernel(self) -> bool:
+        own = (read.pattern for read in self.reads)
+        return (
+            self.program.fits_a_kernel()
+            and (self.is_flat or len(self.totals) <= MAX_PARTIAL_TOTALS)
+            and patterns.grid_for(self.leaf.aval.size, own, self.kept or ()) is not None
+        )
 
 
 def connected(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -40,9 +74,8 @@ def connected(nodes: Sequence[Node]) -> list[list[Node]]:
     own = set(nodes)
     touching: dict[Value, list[Node]] = collections.defaultdict(list)
     for node in nodes:
-        for value in dict.fromkeys(node.inputs + node.outputs):
-            if not value.is_scalar:
-                touching[value].append(node)
+        for value in dict.fromkeys(_elements_touched(node)):
+            touching[value].append(node)
     ties = {v: n for v, n in touching.items() if v.node in own or len(n) <= _MOST_READERS}
 
     components = []
@@ -51,12 +84,16 @@ def connected(nodes: Sequence[Node]) -> list[list[Node]]:
             own.remove(start)
             component = [start]
             for node in component:  # It grows as we go.
-                for value in node.inputs + node.outputs:
+                for value in _elements_touched(node):
                     found = [other for other in ties.pop(value, ()) if other in own]
                     own.difference_update(found)
                     component += found
             components.append(component)
     return components
+
+
+def _elements_touched(node: Node) -> list[Value]:
+    return node.streamed + (node.outputs if node.kind is Kind.MAP else [])
 
 
 def cheap_values(graph: Graph, lasting: Set[Value] = frozenset()) -> set[Value]:
@@ -65,15 +102,21 @@ def cheap_values(graph: Graph, lasting: Set[Value] = frozenset()) -> set[Value]:
     They take few steps, from one array that is no larger, as a gradient's cast to float32 does; or
     from a few of the `lasting` arrays, as Adam's update does from its new moments.
     """
-    returned = set(graph.outputs)
+    broadcast = (x.source for node in graph.nodes for x in node.reads if x.pattern is not None)
+    in_memory = {*graph.outputs, *broadcast}
     origins: dict[Value, tuple[set[Value], int]] = {}  # With a bound on the steps from there.
     for node in graph.nodes:
-        if node.kind is Kind.MAP and (value := node.outputs[0]) not in returned:
-            found = [origins.get(v, ({v}, 0)) for v in node.inputs if not v.is_scalar]
+        may_go_stale = any(read.row for read in node.reads)  # A history is updated in place.
+        if (
+            node.kind is Kind.MAP
+            and (value := node.outputs[0]) not in in_memory
+            and not may_go_stale
+        ):
+            found = [origins.get(v, ({v}, 0)) for v in node.streamed]
             arrays, steps = set().union(*(own for own, _ in found)), 1 + sum(n for _, n in found)
             is_narrow = sum(x.aval.dtype.itemsize for x in arrays) <= value.aval.dtype.itemsize
             is_kept = len(arrays) <= _MOST_ORIGINS and arrays <= lasting
-            if ((len(arrays) == 1 and is_narrow) or is_kept) and steps <= _MOST_REPEATED:
+            if ((len(arrays) <= 1 and is_narrow) or is_kept) and steps <= _MOST_REPEATED:
                 origins[value] = arrays, steps
     return set(origins)
 
@@ -91,50 +134,87 @@ def lasting_arrays(graph: Graph, setting: Setting) -> set[Value]:
     return {*graph.outputs, *graph.inputs} - (early & reusable)
 
 
-def build(component: Iterable[Node], needed: set[Value], cheap: set[Value]) -> Region | None:
-    """The region that computes the component's `needed` values, if it has any."""
+def build(component: Iterable[Node], needed: set[Value], cheap: set[Value]) -> list[Region]:
+    """The regions that compute the component's `needed` values.
+
+    A loop reduces along one set of axes, so each further set takes a region of its own.
+    """
     own = set(component)
-    nodes = [node for node in own if node.outputs[0] in needed]
-    included = set(nodes)
-    for node in nodes:  # It grows as we go.
-        for value in node.inputs:
-            if value.node and value.node not in included and (value.node in own or value in cheap):
-                included.add(value.node)
-                nodes.append(value.node)
-    nodes.sort(key=lambda node: node.position)
-    results = [node for node in nodes if node in own and node.outputs[0] in needed]
-    return _describe(nodes, results) if nodes else None
+    wanted = sorted((node for node in own if node.outputs[0] in needed), key=_position)
+    groups = columns.groups(node.kept for node in wanted)
+    if None in groups and all(wanted[i].kind is not Kind.REDUCE for i in groups[None]):
+        stores = groups.pop(None)
+        groups.setdefault(next(iter(groups), None), []).extend(stores)
+
+    def region(results: list[Node]) -> Region:
+        nodes, included = list(results), set(results)
+        for node in nodes:  # It grows as we go.
+            for x in node.streamed:
+                if x.node and x.node not in included and (x.node in own or x in cheap):
+                    included.add(x.node)
+                    nodes.append(x.node)
+        return _describe(sorted(nodes, key=_position), results)
+
+    return [region([wanted[i] for i in sorted(indices)]) for indices in groups.values()]
+
+
+def _position(node: Node) -> int:
+    return node.position
 
 
 def _describe(nodes: list[Node], results: list[Node]) -> Region:
     """Names values in order of first use, so that twins get equal programs."""
-    names: dict[Value, Name] = {}
-    arrays: list[Value] = []
-    scalars: list[Value] = []
+    names: dict[Read, Name] = {}
+    reads: list[Read] = []
+    scalars: list[Read] = []
     steps: list[Step] = []
 
-    def name(value: Value) -> Name:
-        if value not in names:
-            role, values = ("s", scalars) if value.is_scalar else ("a", arrays)
-            names[value] = f"{role}{len(values)}"
-            values.append(value)
-        return names[value]
+    def name(read: Read) -> Name:
+        if read not in names:
+            role, own = ("s", scalars) if read.source.is_scalar else ("a", reads)
+            names[read] = f"{role}{len(own)}"
+            own.append(read)
+        return names[read]
 
     for node in nodes:
-        operands = tuple(map(name, node.inputs))
+        operands = tuple(map(name, node.reads))
         if node.kind is Kind.MAP:
             (value,) = node.outputs
-            names[value] = f"v{len(steps)}"
+            names[Read(value)] = f"v{len(steps)}"
             params = tuple(node.eqn.params.items())
             steps.append(Step(node.eqn.primitive, params, operands, value.aval.dtype))
 
-    outputs = [node.outputs[0] for node in results if node.kind is Kind.MAP]
+    stores = [node for node in results if node.kind is not Kind.REDUCE]
+    stored = [node.reads[0] if node.destination else Read(node.outputs[0]) for node in stores]
+    puts = {k: node.destination for k, node in enumerate(stores) if node.destination}
     reductions = [node for node in results if node.kind is Kind.REDUCE]
+    rows_read = [Row(k, name(Read(read.row))) for k, read in enumerate(reads) if read.row]
+    rows_written = [Row(k, name(Read(put.row)), put.clamps) for k, put in puts.items()]
     program = Program(
-        tuple(value.aval.dtype for value in arrays),
-        tuple(value.aval.dtype for value in scalars),
+        tuple(read.source.aval.dtype for read in reads),
+        tuple(read.source.aval.dtype for read in scalars),
         tuple(steps),
-        tuple(map(name, outputs)),
-        tuple(Total(node.eqn.primitive, name(node.inputs[0])) for node in reductions),
+        tuple(map(name, stored)),
+        tuple(Total(x.name, name(x.reads[0]), x.outputs[0].aval.dtype) for x in reductions),
+        tuple(rows_read),
+        tuple(rows_written),
     )
-    return Region(program, nodes, arrays, scalars, outputs, [n.outputs[0] for n in reductions])
+    return Region(
+        program,
+        nodes,
+        next((read.source for read in reads if read.is_whole), None) or _leaf_of(nodes[0]),
+        reads,
+        [read.source for read in scalars],
+        [node.outputs[0] for node in stores],
+        [node.outputs[0] for node in reductions],
+        reductions[0].kept if reductions else None,
+        [put.buffer for put in puts.values()],
+    )
+
+
+def _leaf_of(node: Node) -> Value:
+    """For work that reads no whole array."""
+    aval = node.outputs[0].aval
+    if node.destination is None:
+        return node.outputs[0]
+    return Value(jax.core.ShapedArray(aval.shape[1:], aval.dtype))

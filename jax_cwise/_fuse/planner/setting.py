@@ -40,3 +40,7 @@ class Setting(NamedTuple):
     mesh: Any  # Kernels run on each of its devices, or on whole arrays if it is None.
     on_unknown_mesh: bool = False
     in_a_loop: bool = False
+
+    @property
+    def is_unsharded(self) -> bool:
+        return self.mesh is None and not self.on_unknown_mesh

@@ -1,0 +1,51 @@
+"""What one custom call computes. Its leaves are independent, and so share their launches."""
+
+import math
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_cwise._core.shapes import Shape
+from jax_cwise._fuse.codegen.patterns import Pattern
+from jax_cwise._fuse.codegen.program import Program
+
+
+class Leaf(NamedTuple):
+    """Its operands are the program's arrays, and then the buffers whose rows it writes.
+
+    Its results are the outputs, and then the totals if they are arrays.
+    """
+
+    shape: Shape
+    patterns: Sequence[Pattern | None] = ()  # For each array. None is no broadcast.
+    kept: Pattern | None = None  # The axes of the totals, or None if they are scalars.
+    rows: Sequence[int] = ()  # Those of each buffer with a row that is read, and then written.
+    in_place: Mapping[int, int] = {}  # For outputs, the arrays whose buffers they take.
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+
+class Twins(NamedTuple):
+    """Each of their scalar totals is one result, a vector over the leaves."""
+
+    program: Program
+    leaves: Sequence[Leaf]
+    constants: Mapping[int, np.ndarray] = {}  # Scalars that are the same literal for every leaf.
+    per_leaf: Set[int] = frozenset()  # Scalars that are passed as a vector over the leaves.
+    # Whether the vectors may hold any number of partial totals, as only a fold reads them.
+    unfinished: bool = False
+
+    @property
+    def passed(self) -> list[int]:
+        """The scalars that are operands."""
+        return [k for k in range(len(self.program.scalars)) if k not in self.constants]
+
+    @property
+    def vector_dtypes(self) -> list[np.dtype]:
+        return self.program.total_dtypes if self.leaves[0].kept is None else []
+
+
+Call = Sequence[Twins]

@@ -1,0 +1,243 @@
+"""Each leaf of a call as a job: the blocks that it takes, and the record that tells them of it.
+
+Where several blocks share a total, each writes a partial one. A job in a second pass combines
+those, as one more leaf whose program only reduces.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_cwise._core import dtypes, native
+from jax_cwise._fuse.codegen import patterns, records, tiling
+from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
+from jax_cwise._fuse.codegen.expressions import C_TYPES
+from jax_cwise._fuse.codegen.patterns import ALL_AXES, Axes, Grid
+from jax_cwise._fuse.codegen.program import Program
+from jax_cwise._fuse.codegen.records import Address, Buffer, Count, Field, Record
+from jax_cwise._fuse.codegen.tiling import Cut, Loop, Tiling
+
+_ALIGNMENT = 16  # Of each leaf's partial totals, in bytes.
+_MANY_BLOCKS = 2048  # With more, longer parts leave fewer partial totals and lose nothing.
+
+
+class Variant(NamedTuple):
+    """Jobs of one variant run the same code."""
+
+    twins: int | None  # Their position in the call, or None in the second pass.
+    program: Program
+    accesses: tuple[Axes, ...]  # For each array.
+    tiling: Tiling
+    has_size: bool = True  # Otherwise it is symbolic.
+
+
+class Job(NamedTuple):
+    variant: Variant
+    blocks: int
+    record: Record
+
+
+class LeafBuffers(NamedTuple):
+    operands: list[Buffer]
+    results: list[Buffer]
+
+
+class _Shaped(NamedTuple):
+    """A leaf, before it has buffers."""
+
+    leaf: Leaf
+    variant: Variant
+    grid: Grid
+    kept: Axes
+
+
+class Jobs:
+    """All those of a call.
+
+    Attributes:
+      passes: The jobs of the first pass, and those of the second if there is one.
+      shared: The record of what a set of twins has in common.
+      scalars, vectors, scratch, leaves: The call's buffers.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.shared: list[Field] = []
+        self.scalars: list[Buffer] = []
+        self.vectors: list[Buffer] = []
+        self.scratch = Buffer(np.dtype(np.uint8), (0,))
+        self.leaves: list[LeafBuffers] = []
+        self._first: list[Job] = []
+        self._second: list[Job] = []
+
+        shaped = [[_shape(n, twins, leaf) for leaf in twins.leaves] for n, twins in enumerate(call)]
+        every = [own for leaves in shaped for own in leaves]
+        only_maps = all(own.variant.tiling.loop is Loop.MAP for own in every)
+        has_folds = any(twins.program.folds for twins in call)
+        block = native.kernels().reduce_threads
+        self.threads = tiling.MAP_THREADS if only_maps and not has_folds else block
+        for number, (twins, leaves) in enumerate(zip(call, shaped, strict=True)):
+            self._add_twins(number, twins, leaves)
+        self.passes = [jobs for jobs in (self._first, self._second) if jobs]
+
+    def _add_twins(self, number: int, twins: Twins, leaves: Sequence[_Shaped]) -> None:
+        program, count = twins.program, len(leaves)
+        folded = {total.operand for total in program.folds}
+        per_leaf: dict[int, Buffer] = {}
+        for k in twins.passed:
+            shape = (count,) if k in twins.per_leaf else None if f"s{k}" in folded else ()
+            self.scalars.append(buffer := Buffer(program.scalars[k], shape))
+            if k in twins.per_leaf:
+                per_leaf[k] = buffer
+            else:
+                self.shared.append(records.pointer(f"s{k}_of_{number}", buffer))
+            if shape is None:
+                self.shared.append(Field("Index", f"length_of_s{k}_of_{number}", Count(buffer)))
+        vectors = [Buffer(dtype, (0,)) for dtype in twins.vector_dtypes]
+        self.vectors += vectors
+
+        rounds = _rounds_in_a_part(twins, leaves)
+        for position, own in enumerate(leaves):
+            buffers = _buffers_of(program, own)
+            self.leaves.append(buffers)
+            record = _array_fields(program, own.leaf, buffers)
+            record += [records.pointer(f"s{k}", x, position) for k, x in per_leaf.items()]
+            size = own.leaf.size
+            if not own.variant.has_size:
+                size = Count((buffers.operands or buffers.results)[0])
+            if own.variant.tiling.loop is Loop.MAP:
+                chunk = self.threads * own.variant.tiling.lanes * own.variant.tiling.vectors
+                blocks, fields = math.ceil(size / chunk), [Field("Index", "size", size)]
+            else:
+                cut = _cut(own.variant.tiling, own.grid, rounds)
+                grid = own.grid if own.variant.has_size else Grid(1, 1, size)
+                blocks, fields = cut.blocks, _grid_fields(grid, cut)
+                totals = vectors or buffers.results[len(program.outputs) :]
+                fields += self._total_fields(twins, own, cut, totals) if totals else []
+            self._first.append(Job(own.variant, blocks, record + fields))
+
+    def _total_fields(
+        self, twins: Twins, own: _Shaped, cut: Cut, totals: Sequence[Buffer]
+    ) -> list[Field]:
+        """Where the first pass writes. It adds the job of the second, if that is needed."""
+        grid, wanted = own.grid, own.grid.size_of(own.kept)
+        is_by_rows = own.variant.tiling.loop is Loop.ROWS
+        found = cut.parts * grid.size_of("br" if is_by_rows else "bc")
+        if own.leaf.kept is None:
+            places = [_extend(x, found if twins.unfinished else 1) for x in totals]
+        else:
+            places = list(map(Address, totals))
+        if found == wanted or twins.unfinished:
+            return _writing(places, is_final=True)
+
+        wide = tuple(map(dtypes.wide, twins.program.total_dtypes))
+        padded = (math.ceil(found * x.itemsize / _ALIGNMENT) * _ALIGNMENT for x in wide)
+        partials = [_extend(self.scratch, size) for size in padded]
+        if "c" in own.kept:
+            grid = Grid(wanted // grid.columns, found // wanted, grid.columns)
+        else:
+            grid = Grid(1, wanted, found // wanted)
+        program, accesses = _finishing(twins.program), (ALL_AXES,) * len(wide)
+        tiled = tiling.tile(program, grid, accesses, "bc" if "c" in own.kept else "br")
+        whole = _cut(tiled, grid, None)
+        record = [
+            Field(f"const {C_TYPES[dtype]}*", f"a{k}", place)
+            for k, (dtype, place) in enumerate(zip(wide, partials, strict=True))
+        ]
+        record += _grid_fields(grid, whole) + _writing(places, is_final=True)
+        self._second.append(Job(Variant(None, program, accesses, tiled), whole.blocks, record))
+        return _writing(partials, is_final=False)
+
+
+def _shape(number: int, twins: Twins, leaf: Leaf) -> _Shaped:
+    program = twins.program
+    grid = patterns.grid_for(leaf.size, leaf.patterns, leaf.kept or ())
+    assert grid is not None, "the planner has checked it"
+    accesses = tuple(ALL_AXES if own is None else grid.axes_of(own) for own in leaf.patterns)
+    kept = grid.axes_of(leaf.kept or ())
+    is_a_scalar = leaf.shape == () and not program.totals
+    tiled = tiling.for_one_element() if is_a_scalar else tiling.tile(program, grid, accesses, kept)
+    variant = Variant(number, program, accesses, tiled, isinstance(leaf.size, int))
+    return _Shaped(leaf, variant, grid, kept)
+
+
+def _rounds_in_a_part(twins: Twins, leaves: Sequence[_Shaped]) -> int:
+    """Short parts are quickest, unless they alone would make a second pass necessary."""
+    by_rows = [own for own in leaves if own.variant.tiling.loop is Loop.ROWS]
+    rounds = [tiling.rounds_of_a_row(own.variant.tiling, own.grid.columns) for own in by_rows]
+    if not twins.program.totals:
+        return 1
+    if max(rounds, default=0) <= tiling.MOST_ROUNDS and not twins.unfinished:
+        return tiling.MOST_ROUNDS
+    work = sum(n * own.grid.size_of("br") for n, own in zip(rounds, by_rows, strict=True))
+    return int(np.clip(work / _MANY_BLOCKS, 1, tiling.MOST_ROUNDS))
+
+
+def _cut(tiled: Tiling, grid: Grid, rounds: int | None) -> Cut:
+    if tiled.loop is Loop.ROWS:
+        return tiling.cut_rows(tiled, grid, rounds)
+    return tiling.cut_columns(tiled, grid, may_have_parts=rounds is not None)
+
+
+def _finishing(program: Program) -> Program:
+    """The program that combines another's partial totals, which are wide, and narrows them."""
+    wide = tuple(map(dtypes.wide, program.total_dtypes))
+    totals = tuple(total._replace(operand=f"a{k}") for k, total in enumerate(program.totals))
+    return Program(wide, (), (), (), totals)
+
+
+def _buffers_of(program: Program, own: _Shaped) -> LeafBuffers:
+    leaf, lengths = own.leaf, iter(own.leaf.rows)
+    shapes: list[Any] = [
+        leaf.shape if axes == ALL_AXES else (own.grid.size_of(axes),)
+        for axes in own.variant.accesses
+    ]
+    for row in program.rows_read:
+        shapes[row.position] = (next(lengths), *leaf.shape)
+    operands = list(map(Buffer, program.arrays, shapes))
+    results = [Buffer(dtype, leaf.shape) for dtype in program.output_dtypes]
+    for row in program.rows_written:
+        results[row.position].shape = (next(lengths), *leaf.shape)
+        operands.append(dataclasses.replace(results[row.position]))
+    if leaf.kept is not None:
+        results += [Buffer(dtype, (patterns.size_of(leaf.kept),)) for dtype in program.total_dtypes]
+    return LeafBuffers(operands, results)
+
+
+def _array_fields(program: Program, leaf: Leaf, buffers: LeafBuffers) -> list[Field]:
+    arrays, outputs = (
+        buffers.operands[: len(program.arrays)],
+        buffers.results[: len(program.outputs)],
+    )
+    fields = [records.pointer(f"a{k}", x) for k, x in enumerate(arrays)]
+    fields += [records.pointer(f"r{k}", x, is_const=False) for k, x in enumerate(outputs)]
+    names = [f"a{row.position}" for row in program.rows_read]
+    names += [f"r{row.position}" for row in program.rows_written]
+    fields += [Field("Index", f"rows_of_{x}", n) for x, n in zip(names, leaf.rows, strict=True)]
+    return fields + ([Field("Index", "row_size", leaf.size)] if names else [])
+
+
+def _grid_fields(grid: Grid, cut: Cut) -> list[Field]:
+    return [
+        Field("Index", "rows", grid.batches * grid.rows),
+        Field("Index", "batch_rows", grid.rows),
+        Field("Index", "cols", grid.columns),
+        Field("unsigned", "parts", cut.parts),
+        Field("unsigned", "part_size", cut.part_size),
+        Field("unsigned short", "log2_team", cut.team.bit_length() - 1),
+    ]
+
+
+def _writing(places: Sequence[Address], is_final: bool) -> list[Field]:
+    """Final totals have their own dtypes, and partial ones are wide."""
+    pointers = (Field("void*", f"t{k}", place) for k, place in enumerate(places))
+    return [*pointers, Field("unsigned short", "is_final", int(is_final))]
+
+
+def _extend(vector: Buffer, elements: int) -> Address:
+    """Makes room at the end."""
+    (length,) = vector.shape
+    vector.shape = (length + elements,)
+    return Address(vector, length * vector.dtype.itemsize)

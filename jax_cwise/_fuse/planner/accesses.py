@@ -1,0 +1,92 @@
+"""Equations that do more than pair the elements of equal arrays, and that a kernel can still do.
+
+All of these need shapes that are known, and whole on each device.
+"""
+
+from collections.abc import Sequence
+
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_cwise._core import compat, sharding
+from jax_cwise._core.sharding import Aval
+from jax_cwise._fuse.codegen import expressions, patterns
+from jax_cwise._fuse.codegen.patterns import Pattern
+from jax_cwise._fuse.planner import primitives
+from jax_cwise._fuse.planner.graph import Destination, Read, Value
+
+VIEWS = ("broadcast_in_dim", "dynamic_slice")  # What a read may go `through`.
+
+
+def suit(eqn: JaxprEqn) -> bool:
+    avals: list[Aval] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    return not compat.is_annotated(eqn) and all(
+        getattr(aval, "dtype", None) in expressions.C_TYPES
+        and isinstance(aval.size, int)
+        and aval.size > 0
+        and sharding.is_unsharded(aval)
+        for aval in avals
+    )
+
+
+def reads_of(eqn: JaxprEqn, inputs: Sequence[Value]) -> list[Read] | None:
+    """Those of an elementwise equation, if the loops can follow all of its broadcasts at once."""
+    result: Aval = eqn.outvars[0].aval
+
+    def read(x: Value, aval: Aval) -> Read:
+        if x.is_scalar or aval.shape == result.shape:
+            return through(x)
+        axes = (axis for axis, size in enumerate(aval.shape) if size != 1)
+        return Read(x, patterns.of(result.shape, axes))
+
+    reads = [read(x, atom.aval) for x, atom in zip(inputs, eqn.invars, strict=True)]
+    return reads if patterns.grid_for(result.size, (x.pattern for x in reads), ()) else None
+
+
+def kept_by(eqn: JaxprEqn) -> Pattern | None:
+    """The axes that a reduction keeps, if a loop can."""
+    operand: Aval = eqn.invars[0].aval
+    kept = patterns.of(operand.shape, set(range(operand.ndim)) - set(eqn.params["axes"]))
+    return kept if patterns.grid_for(operand.size, (), kept) else None
+
+
+def through(x: Value) -> Read:
+    """Reads what `x` is a broadcast or a row of, so that `x` itself need never be written."""
+    node = x.node
+    if node is None or node.name not in VIEWS or not suit(node.eqn):
+        return Read(x)
+    source = node.inputs[0]
+    whole: Aval = node.eqn.invars[0].aval
+    if node.name == "dynamic_slice":
+        is_a_row = not source.is_scalar and _is_a_row(x.aval, whole)
+        return Read(source, row=node.inputs[1]) if is_a_row else Read(x)
+    placed = node.eqn.params["broadcast_dimensions"]
+    axes = [axis for axis, size in zip(placed, whole.shape, strict=True) if size != 1]
+    if axes != sorted(axes) or whole.size == x.aval.size:
+        return Read(x)
+    return Read(source, patterns.of(x.aval.shape, axes))
+
+
+def row_written(eqn: JaxprEqn, inputs: Sequence[Value]) -> tuple[Value, Destination] | None:
+    """The new row and its place, if the equation is `buffer.at[i].set(row)` or the like."""
+    name = primitives.name_of(eqn.primitive)
+    if name not in ("dynamic_update_slice", "scatter") or inputs[0].is_scalar or not suit(eqn):
+        return None
+    avals: list[Aval] = [atom.aval for atom in eqn.invars]
+    if name == "dynamic_update_slice":
+        is_a_row = _is_a_row(avals[1], avals[0])
+        return (inputs[1], Destination(inputs[0], inputs[2], True)) if is_a_row else None
+    whole, indices, update = avals
+    sets_a_row = lax.ScatterDimensionNumbers(tuple(range(update.ndim)), (0,), (0,))
+    if eqn.params["dimension_numbers"] != sets_a_row or eqn.params["update_jaxpr"] is not None:
+        return None
+    if not inputs[1].is_scalar or indices.shape != (1,) or update.shape != whole.shape[1:]:
+        return None
+    if whole.shape[0] == 1 or update.ndim == 0:
+        return None
+    clamps = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    return inputs[2], Destination(inputs[0], inputs[1], clamps)
+
+
+def _is_a_row(part: Aval, whole: Aval) -> bool:
+    return whole.ndim > 1 and whole.shape[0] > 1 and part.shape == (1, *whole.shape[1:])
