@@ -196,7 +196,7 @@ def row_sums() -> Iterator[Case]:
                 lambda args=(shape, dtype): [random(*args)],  # type: ignore[misc]
                 jax.vmap(cwise.l2_loss),
                 {"jnp": jax.vmap(_l2_loss)},
-                {"jnp": 0.95},
+                {"jnp": 0.98 if cols == 64 else 0.95},
                 torch=_in_torch(lambda t, x: t.linalg.vector_norm(x, dim=1)),
             )
 
@@ -212,7 +212,7 @@ def broadcast_bounds() -> Iterator[Case]:
             functools.partial(inputs, shape),
             cwise.clip,
             {"jnp": jnp.clip},
-            {},
+            {"jnp": 0.98},
         )
 
 

@@ -10,18 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import timing
-from programs import NOTHING_TO_GAIN, PROGRAMS
+from programs import NOTHING_TO_GAIN, PROGRAMS, TRAINING, UPDATES
 
 import jax_cwise as cwise
 
 PLAIN, OURS, BY_HAND = "jax.jit", "cwise.jit", "fuse by hand"
+PACKED, FRAMEWORK = "packed", "its own jit"
 FLAGGED = " + flag"
 CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 CALLS = 10  # Between waits.
 LEAST_TURNS = 5
+# With this many turns, all within this spread, more would change no figure.
+STEADY_TURNS, STEADY_SPREAD = 10, 0.01
 
 
 @dataclasses.dataclass
@@ -30,6 +32,7 @@ class Figures:
 
     first_call: float
     temporary_bytes: int
+    peak_bytes: int
     walls: list[float] = dataclasses.field(default_factory=list)
     busy: float = 0
     launches: int = 0
@@ -57,66 +60,105 @@ class Contest:
         plain = self._program.make_step(lambda update: update)
         self._makers: dict[str, Callable[..., Any]] = {}
         # These go first, so that no later one's first call pays for autotuning.
-        if jax.default_backend() == "gpu":
+        if jax.default_backend() == "gpu" and name not in UPDATES:
             for label, jit in (PLAIN, jax.jit), (OURS, cwise.jit):
                 self._makers[label + FLAGGED] = functools.partial(
                     jit, plain, compiler_options=CONCURRENT
                 )
-        if name not in NOTHING_TO_GAIN:
+        if name in TRAINING:
             by_hand = self._program.make_step(functools.partial(cwise.fuse, reuse=(0, 1)))
             self._makers[BY_HAND] = functools.partial(jax.jit, by_hand)
         self._makers[PLAIN] = functools.partial(jax.jit, plain)
         self._makers[OURS] = functools.partial(cwise.jit, plain)
+        self._makers[PACKED] = functools.partial(cwise.jit, _on_a_packed_state(plain))
 
         self._steps, self._figures = {}, {}
         for label in self._makers:
             seconds, self._steps[label] = self._compile(label)
-            memory = self._steps[label].memory_analysis()
-            self._figures[label] = Figures(1e3 * seconds, memory.temp_size_in_bytes)
+            self._figures[label] = Figures(1e3 * seconds, *_memory_of(self._steps[label]))
+        self._arguments: dict[str, Any] = {}
+        if self._program.in_its_framework is not None:
+            self._steps[FRAMEWORK], state = self._program.in_its_framework()
+            self._figures[FRAMEWORK] = Figures(0, 0, 0)
+            self._arguments[FRAMEWORK] = state, self._program.batch
+        self._check_agreement()
 
     def run(self, seconds: float) -> dict[str, Figures]:
         """Times the contenders. Nothing else may be running."""
-        self._check_agreement()
-        state, batch = self._fresh_state(), self._program.batch
         labels = list(self._steps)
         deadline = time.perf_counter() + seconds
         for turn in itertools.count():
-            if turn >= LEAST_TURNS and time.perf_counter() > deadline:
+            is_late = turn >= LEAST_TURNS and time.perf_counter() > deadline
+            if is_late or (turn >= STEADY_TURNS and self._is_steady()):
                 break
             # In a fixed order, a contender's heat would always fall on the same next one.
             random.Random(turn).shuffle(labels)
             for label in labels:
-                step = self._steps[label]
-                state = jax.block_until_ready(step(state, batch))[0]
+                self._take_steps(label, 1)
                 start = time.perf_counter()
-                for _ in range(CALLS):
-                    state, value = step(state, batch)
-                jax.block_until_ready((state, value))
+                self._take_steps(label, CALLS)
                 self._figures[label].walls.append((time.perf_counter() - start) / CALLS * 1e3)
-        if jax.default_backend() == "gpu":
-            for label, step in self._steps.items():
-                (state, _), events = timing.gpu_events(functools.partial(step, state, batch))
-                self._figures[label].launches = len(events)
-                self._figures[label].busy = timing.busy_nanoseconds(events) / 1e6
+        for label in labels if jax.default_backend() == "gpu" else ():
+            _, events = timing.gpu_events(functools.partial(self._take_steps, label, 1))
+            self._figures[label].launches = len(events)
+            self._figures[label].busy = timing.busy_nanoseconds(events) / 1e6
         if self._name in NOTHING_TO_GAIN:  # These are quick enough to compile again, undisturbed.
-            turns = [{label: self._compile(label)[0] for label in (PLAIN, OURS)} for _ in range(2)]
-            for label in PLAIN, OURS:
+            again = PLAIN, OURS, PACKED
+            turns = [{label: self._compile(label)[0] for label in again} for _ in range(2)]
+            for label in again:
                 self._figures[label].first_call = 1e3 * min(turn[label] for turn in turns)
         return self._figures
 
+    def _is_steady(self) -> bool:
+        return all(own.spread < STEADY_SPREAD for own in self._figures.values())
+
+    def _take_steps(self, label: str, count: int) -> Any:
+        step, (state, batch) = self._steps[label], self._arguments.pop(_kind_of_state(label))
+        for _ in range(count):
+            state, value = step(state, batch)
+        self._arguments[_kind_of_state(label)] = state, batch
+        return jax.block_until_ready((state, value))[1]
+
     def _compile(self, label: str) -> tuple[float, Any]:
-        args = self._program.state, self._program.batch
+        args = jax.eval_shape(functools.partial(self._fresh_arguments, label))
         return timing.first_call(self._makers[label](donate_argnums=0), args)
 
-    def _fresh_state(self) -> Any:
-        return jax.tree.map(jnp.copy, self._program.state)
+    def _fresh_arguments(self, label: str) -> tuple[Any, Any]:
+        state, batch = self._program.state, self._program.batch
+        if label == PACKED:
+            return cwise.pack(state), cwise.pack(batch) if self._program.packs_batch else batch
+        return jax.device_put(state, may_alias=False), batch
 
     def _check_agreement(self) -> None:
-        def value_of_second_step(step: Any) -> float:
-            state, _ = step(self._fresh_state(), self._program.batch)
-            return float(step(state, self._program.batch)[1])
-
-        values = {label: value_of_second_step(step) for label, step in self._steps.items()}
+        values = {}
+        for label in self._steps:
+            if label != FRAMEWORK:
+                self._arguments[_kind_of_state(label)] = self._fresh_arguments(label)
+            values[label] = float(self._take_steps(label, 2))
         for label, value in values.items():
             message = f"{self._name}: {label} disagrees with {PLAIN}"
             np.testing.assert_allclose(value, values[PLAIN], 0.02, equal_nan=False, err_msg=message)
+
+
+def _kind_of_state(label: str) -> str:
+    """Contenders of one kind hand one state round, which saves memory."""
+    return label if label in (PACKED, FRAMEWORK) else PLAIN
+
+
+def _on_a_packed_state(step: Callable[..., Any]) -> Callable[..., Any]:
+    def packed_step(state: Any, batch: Any) -> Any:
+        state, value = step(
+            state.unpack(), batch.unpack() if isinstance(batch, cwise.Packed) else batch
+        )
+        return cwise.pack(state), value
+
+    return packed_step
+
+
+def _memory_of(compiled: Any) -> tuple[int, int]:
+    """The temporary bytes, and those with the arguments and results."""
+    memory = compiled.memory_analysis()
+    passed = (
+        memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    )
+    return memory.temp_size_in_bytes, memory.temp_size_in_bytes + passed

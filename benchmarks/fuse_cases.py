@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from case import Case, Clock, random
 from models import MODELS, parameters, update_by
@@ -76,6 +77,23 @@ def on_gpu() -> Iterator[Case]:
         cwise.jit(_average),
         {"jax.jit": jax.jit(_average)},
         {"jax.jit": 0.95},
+        steps=1000,
+        clock=Clock.EAGER,
+    )
+    yield _host_time_when_packed()
+
+
+def _host_time_when_packed() -> Case:
+    def inputs() -> list[Any]:
+        return [[cwise.pack([np.full(64, x, "f4")] * n) for x in (1, 2)] for n in (3000, 30)]
+
+    step = cwise.jit(lambda old, new: cwise.pack(*_average(old.unpack(), new.unpack())))
+    return Case(
+        "eager/packed, 3000 leaves/float32",
+        inputs,
+        lambda many, _: step(*many),
+        {"30 leaves": lambda _, few: step(*few)},
+        {"30 leaves": 1 / 1.2},
         steps=1000,
         clock=Clock.EAGER,
     )

@@ -12,13 +12,9 @@ import re
 from collections.abc import Iterator
 
 import jax
-from contest import BY_HAND, FLAGGED, OURS, PLAIN, Contest, Figures
-from programs import NOTHING_TO_GAIN, PROGRAMS
-
-# The least that each peer's time may be, over ours.
-TARGETS = {PLAIN: 0.98, BY_HAND: 0.99}
-# The most that our first call may take, over jax.jit's, where there is nothing to gain.
-FIRST_CALL_TARGET = 1.15
+import targets
+from contest import BY_HAND, FLAGGED, FRAMEWORK, OURS, PACKED, PLAIN, Contest, Figures
+from programs import PROGRAMS
 
 _contest: Contest  # That of this worker process.
 
@@ -33,32 +29,27 @@ def _run(seconds: float) -> dict[str, Figures]:
     return _contest.run(seconds)
 
 
-def misses(name: str, figures: dict[str, Figures]) -> Iterator[str]:
-    for peer, least in TARGETS.items():
-        if peer in figures and (ratio := figures[OURS].speed_against(figures[peer])) < least:
-            yield f"{ratio:.3f}x against {peer} misses {least}"
-    ratio = figures[OURS].first_call / figures[PLAIN].first_call
-    if name in NOTHING_TO_GAIN and ratio > FIRST_CALL_TARGET:
-        yield f"a first call of {ratio:.2f} times {PLAIN}'s misses {FIRST_CALL_TARGET}"
-
-
 def describe(name: str, figures: dict[str, Figures]) -> Iterator[str]:
     yield f"{name:18}      ms  speed  spread  busy ms  launches  first call s  temporary MB"
-    for label in PLAIN, OURS, BY_HAND, PLAIN + FLAGGED, OURS + FLAGGED:
+    for label in PLAIN, OURS, PACKED, BY_HAND, PLAIN + FLAGGED, OURS + FLAGGED, FRAMEWORK:
         if own := figures.get(label):
             yield (
                 f"  {label:16}{own.wall:8.3f}{own.speed_against(figures[PLAIN]):7.3f}"
                 f"{own.spread:8.0%}{own.busy:9.3f}{own.launches:10}{own.first_call / 1e3:14.2f}"
                 f"{own.temporary_bytes / 1e6:14.1f}"
             )
-    yield from (f"  MISS: {miss}" for miss in misses(name, figures))
+    for miss in targets.missed(name, figures):
+        yield (
+            f"  MISS: {miss.figure} of {miss.contender} over {miss.peer} is "
+            f"{miss.measured(figures):.3f}, for a target of {miss.ratio:.2f}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--tiny", action="store_true", help="shrink the programs, for a CPU")
-    parser.add_argument("--seconds", type=float, default=7, help="how long to time each program")
+    parser.add_argument("--seconds", type=float, default=12, help="the longest to time a program")
     parser.add_argument("--json", type=pathlib.Path, help="write every figure to this file")
     options = parser.parse_args()
     if not (names := [name for name in PROGRAMS if re.search(options.filter, name)]):

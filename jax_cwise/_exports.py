@@ -1,6 +1,7 @@
 """The public names, which `jax_cwise` loads on first use."""
 
 from jax_cwise import optax, tree
+from jax_cwise._fuse.frontend import packs  # noqa: F401 (It registers lowerings.)
 from jax_cwise._fuse.frontend.api import fuse
 from jax_cwise._fuse.frontend.jit import jit
 from jax_cwise._info import info
@@ -16,8 +17,10 @@ from jax_cwise._ops.clip import clip
 from jax_cwise._ops.l2_loss import l2_loss
 from jax_cwise._ops.reciprocal import inv, reciprocal
 from jax_cwise._ops.select import select
+from jax_cwise._tree.packed import Packed, pack
 
 __all__ = [
+    "Packed",
     "clip",
     "fuse",
     "info",
@@ -26,6 +29,7 @@ __all__ = [
     "jit",
     "l2_loss",
     "optax",
+    "pack",
     "reciprocal",
     "reciprocal_grad",
     "rsqrt_grad",

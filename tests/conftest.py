@@ -131,6 +131,13 @@ def kernels_for_small_trees(monkeypatch):
 
 
 @pytest.fixture
+def packing_as_on_a_gpu(monkeypatch):
+    from jax_cwise._core import cost
+
+    monkeypatch.setattr(cost, "most_bytes_to_pack", lambda: cost.MOST_PACKED_BYTES)
+
+
+@pytest.fixture
 def standard_promotion():
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -34,7 +34,7 @@ def test_whole_programs_are_checked_and_reported(tmp_path):
     command = [
         sys.executable,
         PROGRAM.with_name("whole_programs.py"),
-        "equinox",
+        "nnx",
         "--tiny",
         "--seconds=0",
         "--json",
@@ -42,8 +42,8 @@ def test_whole_programs_are_checked_and_reported(tmp_path):
     ]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0 and "cwise.jit" in run.stdout, run.stdout + run.stderr
-    figures = json.loads(file.read_text())["results"]["equinox"]
-    assert {"jax.jit", "cwise.jit", "fuse by hand"} <= set(figures)
+    figures = json.loads(file.read_text())["results"]["nnx"]
+    assert {"jax.jit", "cwise.jit", "fuse by hand", "packed"} <= set(figures)
 
 
 def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standard_promotion):

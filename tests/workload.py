@@ -50,6 +50,15 @@ def program(ops, arrays):
     fused = cwise.fuse(factored, implementation=ops.implementation)
     results += [fused(matrices, histories, jnp.int32(1))]
 
+    def on_packed(packed):
+        a, b = packed.unpack()
+        return cwise.pack(([x - y / 8 for x, y in zip(a, b, strict=True)], [x[::-1] for x in b]))
+
+    small = [x[0, : 3 + i] for i, x in enumerate(xs * 2)]
+    fused = cwise.fuse(on_packed, implementation=ops.implementation)
+    floating = [x for x in small if x.dtype != "u1"]
+    results += [cwise.pack(small * 2).unpack(), fused(cwise.pack((floating, floating))).unpack()]
+
     twins = [x[i].astype("f4") for x in floats for i in range(3)]
     return [*results, cwise.fuse(normalise, reuse="tree", implementation=ops.implementation)(twins)]
 

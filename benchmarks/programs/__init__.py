@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from programs import frameworks, learners, others, ppo, resnet, transformer
+from programs import frameworks, learners, others, ppo, resnet, transformer, updates
 from programs.parts import Program
 
 Builder = Callable[[bool], Program]
@@ -31,4 +31,8 @@ NOTHING_TO_GAIN: dict[str, Builder] = {
     "rollout": ppo.rollout,
     "inference": transformer.inference,
 }
-PROGRAMS = TRAINING | NOTHING_TO_GAIN
+UPDATES: dict[str, Builder] = {
+    "update-resnet50": functools.partial(updates.alone, "ResNet-50"),
+    "update-lora": functools.partial(updates.alone, "LoRA"),
+}
+PROGRAMS = TRAINING | UPDATES | NOTHING_TO_GAIN

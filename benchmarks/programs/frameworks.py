@@ -4,6 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
@@ -38,18 +39,31 @@ def flax_nnx(tiny: bool) -> Program:
     model = nnx.Sequential(*(_Block(width, rngs) for _ in range(depth)))
     graph, state = nnx.split((model, nnx.Optimizer(model, parts.clipped_adamw(), wrt=nnx.Param)))
 
+    def update(model: Any, optimizer: Any, grads: Any) -> None:
+        optimizer.update(model, grads)
+
+    def train(update: Function, objects: Any, batch: Any) -> Array:
+        model, optimizer = objects
+        loss, grads = nnx.value_and_grad(lambda m: _cross_entropy(m(batch[0]), batch[1]))(model)
+        update(model, optimizer, grads)
+        return loss
+
     def make_step(wrap: Wrap) -> Function:
-        update = wrap(lambda model, optimizer, grads: optimizer.update(model, grads))
+        wrapped = wrap(update)
 
         def step(state: Any, batch: Any) -> tuple[Any, Array]:
-            model, optimizer = nnx.merge(graph, state)
-            loss, grads = nnx.value_and_grad(lambda m: _cross_entropy(m(batch[0]), batch[1]))(model)
-            update(model, optimizer, grads)
-            return nnx.state((model, optimizer)), loss
+            objects = nnx.merge(graph, state)
+            loss = train(wrapped, objects, batch)
+            return nnx.state(objects), loss
 
         return step
 
-    return Program(make_step, state, batch)
+    def with_objects() -> tuple[Function, Any]:
+        jitted = nnx.jit(lambda objects, batch: train(update, objects, batch), donate_argnums=0)
+        objects = nnx.merge(graph, jax.tree.map(jnp.copy, state))
+        return lambda objects, batch: (objects, jitted(objects, batch)), objects
+
+    return Program(make_step, state, batch, in_its_framework=with_objects)
 
 
 def equinox(tiny: bool) -> Program:

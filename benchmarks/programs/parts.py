@@ -21,6 +21,9 @@ class Program(NamedTuple):
     make_step: Callable[[Wrap], Function]
     state: Any
     batch: Any
+    packs_batch: bool = False  # Whether one who packs the state would pack the batch too.
+    # Gives a step under its framework's own `jit`, and a state for that.
+    in_its_framework: Callable[[], tuple[Function, Any]] | None = None
 
 
 _rng = np.random.default_rng(0)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
+import jax
+
 from jax_cwise._core import columns
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.sharding import Aval
@@ -17,8 +19,12 @@ Policy = Implementation | Literal["by cost"]
 XLA_LAUNCH = 1.3
 OUR_LAUNCH = 2.3
 BYTES_PER_MICROSECOND = 3e6
+HOST_BUFFER = 5.0  # What the host spends on each buffer that a call replaces.
 # The temporary arrays that one call may keep alive together, where XLA would need one at a time.
 MOST_HELD_BYTES = 64e6
+# A packed leaf is copied out for XLA, in time and memory that must be worth a buffer. On a CPU, a
+# buffer costs less and a copy more.
+MOST_PACKED_BYTES, _MOST_PACKED_BYTES_ON_A_CPU = 1_000_000, 4096
 # XLA's compile time grows faster than the number of a call's results.
 MOST_LEAVES = 500
 # A reduction's two launches cost what about four of XLA's do, and in compiled programs XLA merges
@@ -41,6 +47,10 @@ def tree_kernel_pays(op: str, operands: Sequence[Sequence[Aval]]) -> bool:
     # Otherwise the bytes must outweigh our launch, and one for each leaf that XLA cannot fuse.
     traffic = sum(max(map(round_trip, leaf)) for leaf in leaves)
     return traffic >= OUR_LAUNCH + XLA_LAUNCH * len(leaves)
+
+
+def most_bytes_to_pack() -> int:
+    return MOST_PACKED_BYTES if jax.default_backend() == "gpu" else _MOST_PACKED_BYTES_ON_A_CPU
 
 
 def round_trip(aval: Aval) -> float:

@@ -11,10 +11,25 @@ from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.codegen.program import Program
 
 
+class Pack(NamedTuple):
+    """A vector that holds many arrays. It is one operand, and one result if it is written."""
+
+    number: int
+    dtype: np.dtype
+    size: int
+    is_written: bool
+
+
+class Place(NamedTuple):
+    pack: Pack
+    offset: int  # In elements.
+
+
 class Leaf(NamedTuple):
     """Its operands are the program's arrays, and then the buffers whose rows it writes.
 
-    Its results are the outputs, and then the totals if they are arrays.
+    Its results are the outputs, and then the totals if they are arrays. Arrays and outputs that
+    have a place in a pack are neither.
     """
 
     shape: Shape
@@ -22,6 +37,8 @@ class Leaf(NamedTuple):
     kept: Pattern | None = None  # The axes of the totals, or None if they are scalars.
     rows: Sequence[int] = ()  # Those of each buffer with a row that is read, and then written.
     in_place: Mapping[int, int] = {}  # For outputs, the arrays whose buffers they take.
+    read_at: Mapping[int, Place] = {}  # For arrays.
+    written_at: Mapping[int, Place] = {}  # For outputs.
 
     @property
     def size(self) -> Any:
@@ -49,3 +66,9 @@ class Twins(NamedTuple):
 
 
 Call = Sequence[Twins]
+
+
+def packs_of(call: Call) -> list[Pack]:
+    leaves = (leaf for twins in call for leaf in twins.leaves)
+    places = (x for leaf in leaves for own in (leaf.read_at, leaf.written_at) for x in own.values())
+    return sorted({place.pack for place in places})

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_cwise._core import dtypes, native
 from jax_cwise._fuse.codegen import patterns, records, tiling
-from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
+from jax_cwise._fuse.codegen.call import Call, Leaf, Place, Twins, packs_of
 from jax_cwise._fuse.codegen.expressions import C_TYPES
 from jax_cwise._fuse.codegen.patterns import ALL_AXES, Axes, Grid
 from jax_cwise._fuse.codegen.program import Program
@@ -60,7 +60,8 @@ class Jobs:
     Attributes:
       passes: The jobs of the first pass, and those of the second if there is one.
       shared: The record of what a set of twins has in common.
-      scalars, vectors, scratch, leaves: The call's buffers.
+      scalars, vectors, scratch, leaves: The call's buffers. Each pack counts as a last leaf.
+      aliases: For operands, the results that take their place.
     """
 
     def __init__(self, call: Call) -> None:
@@ -69,6 +70,8 @@ class Jobs:
         self.vectors: list[Buffer] = []
         self.scratch = Buffer(np.dtype(np.uint8), (0,))
         self.leaves: list[LeafBuffers] = []
+        self.aliases: dict[Buffer, Buffer] = {}
+        self._packs = {pack: Buffer(pack.dtype, (pack.size,)) for pack in packs_of(call)}
         self._first: list[Job] = []
         self._second: list[Job] = []
 
@@ -80,6 +83,10 @@ class Jobs:
         self.threads = tiling.MAP_THREADS if only_maps and not has_folds else block
         for number, (twins, leaves) in enumerate(zip(call, shaped, strict=True)):
             self._add_twins(number, twins, leaves)
+        for pack, operand in self._packs.items():
+            results = [dataclasses.replace(operand)] if pack.is_written else []
+            self.leaves.append(LeafBuffers([operand], results))
+            self.aliases.update(zip([operand], results, strict=False))
         self.passes = [jobs for jobs in (self._first, self._second) if jobs]
 
     def _add_twins(self, number: int, twins: Twins, leaves: Sequence[_Shaped]) -> None:
@@ -101,8 +108,8 @@ class Jobs:
         rounds = _rounds_in_a_part(twins, leaves)
         for position, own in enumerate(leaves):
             buffers = _buffers_of(program, own)
-            self.leaves.append(buffers)
-            record = _array_fields(program, own.leaf, buffers)
+            self._add_buffers(program, own.leaf, buffers)
+            record = self._array_fields(program, own.leaf, buffers)
             record += [records.pointer(f"s{k}", x, position) for k, x in per_leaf.items()]
             size = own.leaf.size
             if not own.variant.has_size:
@@ -117,6 +124,29 @@ class Jobs:
                 totals = vectors or buffers.results[len(program.outputs) :]
                 fields += self._total_fields(twins, own, cut, totals) if totals else []
             self._first.append(Job(own.variant, blocks, record + fields))
+
+    def _add_buffers(self, program: Program, leaf: Leaf, buffers: LeafBuffers) -> None:
+        rows = {row.position: i for i, row in enumerate(program.rows_written, len(program.arrays))}
+        for output, operand in {**leaf.in_place, **rows}.items():
+            self.aliases[buffers.operands[operand]] = buffers.results[output]
+        operands = [x for k, x in enumerate(buffers.operands) if k not in leaf.read_at]
+        results = [x for k, x in enumerate(buffers.results) if k not in leaf.written_at]
+        self.leaves.append(LeafBuffers(operands, results))
+
+    def _array_fields(self, program: Program, leaf: Leaf, buffers: LeafBuffers) -> list[Field]:
+        def pointer(name: str, own: Buffer, place: Place | None) -> Field:
+            buffer, offset = (self._packs[place.pack], place.offset) if place else (own, 0)
+            assert place is None or offset + math.prod(own.shape) <= place.pack.size
+            return records.pointer(name, buffer, offset, is_const=name.startswith("a"))
+
+        arrays = enumerate(buffers.operands[: len(program.arrays)])
+        outputs = enumerate(buffers.results[: len(program.outputs)])
+        fields = [pointer(f"a{k}", x, leaf.read_at.get(k)) for k, x in arrays]
+        fields += [pointer(f"r{k}", x, leaf.written_at.get(k)) for k, x in outputs]
+        names = [f"a{row.position}" for row in program.rows_read]
+        names += [f"r{row.position}" for row in program.rows_written]
+        fields += [Field("Index", f"rows_of_{x}", n) for x, n in zip(names, leaf.rows, strict=True)]
+        return fields + ([Field("Index", "row_size", leaf.size)] if names else [])
 
     def _total_fields(
         self, twins: Twins, own: _Shaped, cut: Cut, totals: Sequence[Buffer]
@@ -204,19 +234,6 @@ def _buffers_of(program: Program, own: _Shaped) -> LeafBuffers:
     if leaf.kept is not None:
         results += [Buffer(dtype, (patterns.size_of(leaf.kept),)) for dtype in program.total_dtypes]
     return LeafBuffers(operands, results)
-
-
-def _array_fields(program: Program, leaf: Leaf, buffers: LeafBuffers) -> list[Field]:
-    arrays, outputs = (
-        buffers.operands[: len(program.arrays)],
-        buffers.results[: len(program.outputs)],
-    )
-    fields = [records.pointer(f"a{k}", x) for k, x in enumerate(arrays)]
-    fields += [records.pointer(f"r{k}", x, is_const=False) for k, x in enumerate(outputs)]
-    names = [f"a{row.position}" for row in program.rows_read]
-    names += [f"r{row.position}" for row in program.rows_written]
-    fields += [Field("Index", f"rows_of_{x}", n) for x, n in zip(names, leaf.rows, strict=True)]
-    return fields + ([Field("Index", "row_size", leaf.size)] if names else [])
 
 
 def _grid_fields(grid: Grid, cut: Cut) -> list[Field]:

@@ -21,7 +21,7 @@ class Arrays(NamedTuple):
     """A call's operands or results. `call.Twins` and `call.Leaf` say which they are."""
 
     shared: Any  # The scalars that are passed, or the vectors of totals.
-    leaves: Sequence[Any]  # A list of arrays for each.
+    leaves: Sequence[Any]  # A list of arrays for each, and then for each of `call.packs_of`.
 
 
 def source_of(call: Call) -> str:
@@ -41,7 +41,8 @@ def launch(call: Call, operands: Arrays, capabilities: Sequence[int]) -> Arrays:
     shared = [*jobs.vectors, jobs.scratch] if len(jobs.passes) > 1 else jobs.vectors
     results = [*shared, *(x for leaf in jobs.leaves for x in leaf.results)]
 
-    aliases = _aliases(call, jobs, passed, results)
+    positions = {x: i for buffers in (passed, results) for i, x in enumerate(buffers)}
+    aliases = {positions[operand]: positions[result] for operand, result in jobs.aliases.items()}
     shapes = [x.shape for x in results]
     for operand, result in aliases.items():  # XLA wants the very same shape.
         shapes[result] = arrays[operand].shape
@@ -82,8 +83,8 @@ def _layout(launches: Launches, buffers: Sequence[Buffer]) -> dict[str, Any]:
     # These come from the program alone, so that the handler catches an operand of the wrong size.
     counts = {buffer: math.prod(buffer.shape) for buffer in buffers}
     for leaf in launches.jobs.leaves:
-        first, *_ = own = [*leaf.operands, *leaf.results]
-        counts.update({x: -numbers[first] for x in own if not isinstance(counts[x], int)})
+        own = [*leaf.operands, *leaf.results]
+        counts.update({x: -numbers[own[0]] for x in own if not isinstance(counts[x], int)})
     sizes = [(launch.blocks, len(launch.table.words)) for launch in launches.launches]
     leaves = [(len(leaf.operands), len(leaf.results)) for leaf in launches.jobs.leaves]
     return dict(
@@ -96,16 +97,3 @@ def _layout(launches: Launches, buffers: Sequence[Buffer]) -> dict[str, Any]:
         element_bytes=bytes(buffer.dtype.itemsize for buffer in buffers),
         leaves=np.array(leaves, np.uint32).tobytes(),
     )
-
-
-def _aliases(
-    call: Call, jobs: Jobs, operands: Sequence[Buffer], results: Sequence[Buffer]
-) -> dict[int, int]:
-    positions = {x: i for buffers in (operands, results) for i, x in enumerate(buffers)}
-    leaves = ((twins.program, leaf) for twins in call for leaf in twins.leaves)
-    aliases = {}
-    for (program, leaf), buffers in zip(leaves, jobs.leaves, strict=True):
-        rows = {row.position: i for i, row in enumerate(program.rows_written, len(program.arrays))}
-        for output, operand in {**leaf.in_place, **rows}.items():
-            aliases[positions[buffers.operands[operand]]] = positions[buffers.results[output]]
-    return aliases

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
-from jax_cwise._core import arguments, compat
+from jax_cwise._core import arguments, compat, frameworks
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._fuse.frontend import calls, changes, explain, nnx, primitive
 
@@ -103,12 +103,12 @@ def fuse(
         if compat.option("jax_disable_jit"):
             return fn(*args, **kwargs)
         primitive.meet_sparsify()
-        if nnx.has_objects((args, kwargs)):
+        if frameworks.has_nnx_objects((args, kwargs)):
             return nnx.call(on_state, args, kwargs)
         return on_arrays(*args, **kwargs)
 
     def describe(describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
-        if nnx.has_objects((args, kwargs)):
+        if frameworks.has_nnx_objects((args, kwargs)):
             return nnx.explaining(functools.partial(on_state.describe, describe_plan), args, kwargs)
         return on_arrays.describe(describe_plan, *args, **kwargs)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jax_cwise._fuse.frontend import nnx
+from jax_cwise._core import frameworks
 
 
 def call_losing_nothing(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -28,8 +28,9 @@ def call_losing_nothing(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _contents(tree: Any) -> dict[tuple[Any, ...], Any]:
     """A tree's leaves by their paths, and the traced attributes of its plain objects."""
-    leaves = jax.tree.leaves_with_path(tree, nnx.is_object)
-    found = {path: x for path, x in leaves if not nnx.is_object(x)}  # Their changes are kept.
+    leaves = jax.tree.leaves_with_path(tree, frameworks.is_of_nnx)
+    # Changes to NNX's objects are kept.
+    found = {path: x for path, x in leaves if not frameworks.is_of_nnx(x)}
     for path, leaf in list(found.items()):
         attributes = {} if isinstance(leaf, jax.Array) else getattr(leaf, "__dict__", {})
         for name, value in attributes.items():

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from jax_cwise._core import columns, compat, cost, precision, routes, sharding
 from jax_cwise._fuse.codegen import expressions, kernel
-from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
+from jax_cwise._fuse.codegen.call import Call, Leaf, Pack, Twins, packs_of
 from jax_cwise._fuse.codegen.kernel import Arrays
 from jax_cwise._fuse.codegen.program import Program
 from jax_cwise._fuse.frontend import shards
@@ -31,7 +31,7 @@ _FEW = 4  # Launches that are not worth a kernel to save.
 
 
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
-    runner = _Runner(plan, Environment(), routes.capabilities(ctx))
+    runner = _Runner(plan, Environment(), {}, routes.capabilities(ctx))
     with precision.enough_for(precision.dtypes_in(plan.jaxpr.jaxpr)):
         return mlir.lower_fun(runner.run)(ctx, *args)
 
@@ -66,11 +66,14 @@ def _as_jaxpr(plan: Plan) -> Jaxpr:
 class _Runner(NamedTuple):
     plan: Plan
     env: Environment
+    vectors: dict[Pack, Array]  # Each as the last kernel has left it.
     capabilities: tuple[int, ...]
 
     def run(self, *args: Array) -> list[Array]:
-        graph = self.plan.graph
-        self.env.write(graph.inputs, args)
+        graph, packs, types = self.plan.graph, self.plan.packs, self.plan.jaxpr.out_avals
+        self.env.write(graph.inputs[: len(args)], args)
+        for pack, x in packs.starts.items():
+            self.vectors[pack] = self.env.read(x) if x else jnp.zeros(pack.size, pack.dtype)
         for stage in self.plan.stages:
             match stage:
                 case Kernel(regions):
@@ -83,8 +86,9 @@ class _Runner(NamedTuple):
                     for node in nodes:
                         with _located([node]):
                             self.run_node(node)
-        self.unstack(graph.outputs)
-        return list(map(self.env.read, graph.outputs, self.plan.jaxpr.out_avals))
+        self.env.write(packs.ends.values(), map(self.vectors.__getitem__, packs.ends))
+        self.unstack(graph.outputs[: len(types)])
+        return list(map(self.env.read, graph.outputs, types))
 
     # ---- XLA's part ----
 
@@ -124,11 +128,16 @@ class _Runner(NamedTuple):
             for twins, own in zip(call, sets, strict=True)
             for k in twins.passed
         ]
-        leaves = [self.plan.placement.axes_of_region(region) or () for region in regions]
-        results = self._launch(call, leaves, Arrays(scalars, list(map(self._operands, regions))))
+        packs = packs_of(call)
+        axes = [self.plan.placement.axes_of_region(region) or () for region in regions]
+        operands = [*map(self._operands, regions), *([self.vectors[pack]] for pack in packs)]
+        results = self._launch(call, axes + [()] * len(packs), Arrays(scalars, operands))
 
-        for region, own in zip(regions, results.leaves, strict=True):
-            self.env.write(region.outputs + (region.totals if region.kept is not None else []), own)
+        for pack, own in zip(packs, results.leaves[len(regions) :], strict=True):
+            self.vectors.update(zip([pack], own, strict=False))
+        for region, own in zip(regions, results.leaves, strict=False):
+            outputs = [x for k, x in enumerate(region.outputs) if k not in region.written_at]
+            self.env.write(outputs + (region.totals if region.kept is not None else []), own)
         totals = [
             values
             for own in sets
@@ -150,7 +159,9 @@ class _Runner(NamedTuple):
     def _operands(self, region: Region) -> list[Array]:
         # A leaf's whole arrays get one shape, since a result can only take a buffer of its own.
         arrays = [
-            self.env.read(x.source, region.leaf.aval if x.is_whole else None) for x in region.reads
+            self.env.read(x.source, region.leaf.aval if x.is_whole else None)
+            for k, x in enumerate(region.reads)
+            if k not in region.read_at
         ]
         return arrays + list(map(self.env.read, region.updated))
 

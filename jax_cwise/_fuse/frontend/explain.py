@@ -13,7 +13,7 @@ from typing import Any
 
 from jax_cwise._core import native
 from jax_cwise._fuse.codegen import kernel
-from jax_cwise._fuse.planner import batches, bodies, placement, savings, schedule
+from jax_cwise._fuse.planner import batches, bodies, estimates, placement, savings, schedule
 from jax_cwise._fuse.planner.graph import Node, Value
 from jax_cwise._fuse.planner.plan import Plan
 from jax_cwise._fuse.planner.stages import Kernel
@@ -37,6 +37,7 @@ _ADVICE = {
         "leave it, since XLA is as fast; implementation='cuda' would force a kernel",
     ),
 }
+_NEGLIGIBLE_HOST_TIME = 100  # Microseconds. Any call costs about half of this.
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _is_wanted = contextvars.ContextVar("jax_cwise_explaining", default=False)
 
@@ -71,6 +72,21 @@ def intercept(make_plan: Callable[[], Plan]) -> None:
 
 
 def report(plan: Plan) -> str:
+    return "\n".join([_work(plan), *_host(plan)])
+
+
+def _host(plan: Plan) -> Iterator[str]:
+    yield f"buffers: {len(plan.jaxpr.in_avals)} in, {len(plan.jaxpr.out_avals)} out"
+    host, gpu = estimates.host_time_that_packing_saves(plan), estimates.gpu_time(plan)
+    if host > max(gpu / 2, _NEGLIGIBLE_HOST_TIME):
+        yield (
+            f"  the small ones cost the host about {host:.0f} us a call, which is likely to hide "
+            f"the GPU's work of roughly {gpu:.0f} us"
+        )
+        yield "  to do: pass the state as one cwise.pack(state), or take many steps in a scan"
+
+
+def _work(plan: Plan) -> str:
     names = {x: a.name for x, a in zip(plan.graph.inputs, plan.setting.arguments, strict=True)}
     lines = [line for pair in enumerate(plan.kernels, 1) for line in _kernel(plan, names, *pair)]
     if not plan.has_kernels:
@@ -88,7 +104,7 @@ def report(plan: Plan) -> str:
 
     for node, plans in plan.bodies.items():
         for body, own in zip(bodies.of(node), plans, strict=True):
-            lines += [f"{body.label}:", textwrap.indent(report(own), "  ")]
+            lines += [f"{body.label}:", textwrap.indent(_work(own), "  ")]
     return "\n".join(lines)
 
 

@@ -45,7 +45,8 @@ def lower(
         results = execute.lower(ctx, *args, plan=planned)
     else:
         results = _as_it_stands(ctx, call_jaxpr, args)
-    return repeats.separate(ctx, call_jaxpr, planned.graph, args, results)
+    whole = None if planned.packs.starts else planned.graph
+    return repeats.separate(ctx, call_jaxpr, whole, args, results)
 
 
 def _platforms(ctx: mlir.LoweringRuleContext) -> set[str]:

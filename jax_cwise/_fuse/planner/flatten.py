@@ -15,6 +15,7 @@ from jax_cwise._core.op import Op
 from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.planner import kinds, primitives, rewrites
 from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Kind, Node, Value, fuse_p, literal
+from jax_cwise._ops import pack
 
 _COULD_JOIN = "keeps its own kernel, with no elementwise work beside it"
 
@@ -115,6 +116,12 @@ class _Builder:
         name = "" if compat.is_annotated(eqn) else primitives.name_of(eqn.primitive)
         if name == "dot_general" and (summed := rewrites.dot_as_a_sum(eqn)):
             return self._inline(summed, inputs, origin)
+        if eqn.primitive in (pack.pack_p, pack.unpack_p) and self._implementation == "xla":
+            self._has_expanded_ops = True
+            with eqn.ctx.manager:
+                avals = (var.aval for var in eqn.invars)
+                definition = pack.definition(eqn.primitive, *avals, **eqn.params)
+            return self._inline(definition, inputs, origin)
         if name != "cond" or not rewrites.branches_agree(eqn):
             return None
         branches, (index, *operands) = eqn.params["branches"], inputs
@@ -153,6 +160,8 @@ class _Builder:
                     name_stack=origin.name_stack.extend(f"jit({eqn.params['name']})")
                 )
             return self._inline(callee, inputs, origin)
+        if eqn.primitive is pack.unpack_p:
+            self._shapes_of_arguments.update(x.shape for x in eqn.params["slots"].members)
         eqn = kinds.without_idle_sharding(eqn)
         if (leaf := self._as_a_leaf(eqn, inputs)) is not None:
             return [leaf]

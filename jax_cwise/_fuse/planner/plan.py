@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_cwise._core import sharding
 from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
-from jax_cwise._fuse.planner import bodies, buffers, copies, placement, scalars, schedule
+from jax_cwise._fuse.planner import bodies, buffers, copies, packs, placement, scalars, schedule
 from jax_cwise._fuse.planner.flatten import flatten
 from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Read, Value, literal
 from jax_cwise._fuse.planner.regions import Region
@@ -24,6 +24,7 @@ class Plan:
     placement: placement.Placement
     stages: list[Stage]
     buffers: buffers.Buffers
+    packs: packs.Packs
     bodies: dict[Node, list["Plan"]]
 
     @property
@@ -48,14 +49,16 @@ class Plan:
 
     def _leaf_of(self, region: Region) -> Leaf:
         shape, written = region.leaf.aval.shape, {x.position for x in region.program.rows_written}
-        in_place = {
+        taken = {
             position: region.reads.index(Read(self.buffers.taken[output]))
             for position, output in enumerate(region.outputs)
-            if output in self.buffers.taken and position not in written
+            if output in self.buffers.taken and position not in written | region.written_at.keys()
         }
+        in_place = {output: array for output, array in taken.items() if array not in region.read_at}
         histories = [*(read.source for read in region.reads if read.row), *region.updated]
         rows = [x.aval.size // region.leaf.aval.size for x in histories]
-        return Leaf(shape, [read.pattern for read in region.reads], region.kept, rows, in_place)
+        patterns = [read.pattern for read in region.reads]
+        return Leaf(shape, patterns, region.kept, rows, in_place, region.read_at, region.written_at)
 
     @functools.cached_property
     def _partial_totals(self) -> set[Value]:
@@ -68,7 +71,7 @@ class Plan:
     @functools.cached_property
     def rewrites(self) -> bool:
         """Whether running the plan differs from running the jaxpr."""
-        own = bool(self.kernels) or self.graph.has_expanded_ops
+        own = bool(self.kernels or self.packs.starts) or self.graph.has_expanded_ops
         return own or any(body.rewrites for body in self.nested)
 
     @property
@@ -88,9 +91,11 @@ def make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool = False) -> Plan:
     if setting.is_unsharded and (is_a_branch or is_a_step):
         graph = copies.add_fills(graph, jaxpr)
     graph = copies.add_moves(graph, jaxpr, setting.replaced)
+    graph, setting, opened = packs.open_up(graph, setting)
     placed = placement.Placement(graph, setting)
     stages = schedule.make(graph, setting, placed)
     reused = buffers.Buffers(graph, stages, setting)
+    stages = packs.connect(stages, graph, opened, placed)
 
     def plan_body(node: Node, body: bodies.Body) -> Plan:
         operands = node.inputs[body.first_operand :]
@@ -114,7 +119,7 @@ def make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool = False) -> Plan:
     names = {x: argument.name for x, argument in zip(graph.inputs, setting.arguments, strict=True)}
     nested = {node: [plan_body(node, body) for body in bodies.of(node)] for node in graph.nodes}
     nested = {node: plans for node, plans in nested.items() if plans}
-    return Plan(jaxpr, setting, graph, placed, stages, reused, nested)
+    return Plan(jaxpr, setting, graph, placed, stages, reused, opened, nested)
 
 
 def _common_literal(values: Sequence[Value]) -> np.ndarray | None:

@@ -9,6 +9,7 @@ import jax
 
 from jax_cwise._core import columns
 from jax_cwise._fuse.codegen import patterns
+from jax_cwise._fuse.codegen.call import Place
 from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.codegen.program import MAX_PARTIAL_TOTALS, Name, Program, Row, Step, Total
 from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value
@@ -41,6 +42,9 @@ class Region:
     kept: Pattern | None = None  # The axes of the totals, unless they are scalars.
     updated: list[Value] = dataclasses.field(default_factory=list)  # The buffers of rows written.
     folds: dict[Value, Folded] = dataclasses.field(default_factory=dict)  # Some of the scalars.
+    # By position, the arrays and the outputs that lie in packs.
+    read_at: dict[int, Place] = dataclasses.field(default_factory=dict)
+    written_at: dict[int, Place] = dataclasses.field(default_factory=dict)
 
     @property
     def arrays(self) -> list[Value]:

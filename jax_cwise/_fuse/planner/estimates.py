@@ -1,0 +1,56 @@
+"""Roughly how long a plan keeps the GPU and the host busy, in microseconds, for `explain`."""
+
+import math
+
+from jax_cwise._core import cost
+from jax_cwise._core.sharding import Aval
+from jax_cwise._fuse.planner.graph import Kind, Node
+from jax_cwise._fuse.planner.plan import Plan
+from jax_cwise._fuse.planner.savings import PRODUCTS
+from jax_cwise._fuse.planner.stages import Kernel
+
+_FLOPS_PER_MICROSECOND = 4e8
+# A product or reduction of XLA's, with the elementwise work round it.
+_LAUNCHES_OF_A_NODE = 3
+
+
+def host_time_that_packing_saves(plan: Plan) -> float:
+    small = sum(0 < _bytes_of(x) <= cost.MOST_PACKED_BYTES for x in plan.jaxpr.in_avals)
+    return cost.HOST_BUFFER * small
+
+
+def gpu_time(plan: Plan) -> float:
+    time = 0.0
+    for stage in plan.stages:
+        if isinstance(stage, Kernel):
+            arrays = (x for region in stage.regions for x in region.whole_arrays + region.outputs)
+            time += cost.OUR_LAUNCH + sum(cost.round_trip(x.aval) / 2 for x in arrays)
+        else:
+            time += sum(map(_time_of, stage.nodes))
+    for node, bodies in plan.bodies.items():
+        time += max(map(gpu_time, bodies)) * _known(node.eqn.params.get("length", 1))
+    return time
+
+
+def _time_of(node: Node) -> float:
+    if node.name not in PRODUCTS and node.kind is not Kind.REDUCE:
+        return 0
+    traffic = sum(cost.round_trip(x.aval) / 2 for x in node.inputs + node.outputs)
+    return _LAUNCHES_OF_A_NODE * cost.XLA_LAUNCH + traffic + _flops(node) / _FLOPS_PER_MICROSECOND
+
+
+def _flops(node: Node) -> int:
+    if node.name not in PRODUCTS:
+        return 0
+    right: Aval = node.eqn.invars[1].aval
+    numbers = node.eqn.params["dimension_numbers"]
+    summed = numbers[0][1] if node.name == "dot_general" else numbers.rhs_spec[1:]
+    return 2 * _known(node.outputs[0].aval.size * math.prod(right.shape[i] for i in summed))
+
+
+def _known(size: object) -> int:
+    return size if isinstance(size, int) else 1
+
+
+def _bytes_of(aval: Aval) -> int:
+    return cost.bytes_of(aval) if hasattr(aval, "dtype") else 0  # A token has none.

@@ -1,0 +1,241 @@
+"""`pack` and `Packed`: round trips, transformations, errors and storage."""
+
+import copy
+import pickle
+import pickletools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from half_integers import assert_same, choose, draw
+from helpers import COMPLEX, FLOATS, INTEGERS, assert_bits, random_bits
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import export, lax
+from jax.experimental import checkify
+
+import jax_cwise as cwise
+
+pytestmark = pytest.mark.usefixtures("standard_promotion", "packing_as_on_a_gpu")
+
+DTYPES = [*FLOATS, *COMPLEX, *INTEGERS, "bool", "float8_e4m3fn", "float8_e5m2"]
+SHAPES = [(), (0,), (1,), (3,), (2, 0), (7, 9), (1029,)]
+
+
+def repacked(f):
+    return lambda packed: cwise.pack(f(packed.unpack()))
+
+
+def assert_identical(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert jax.typeof(a) == jax.typeof(b)
+        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        assert_bits(a, b)
+
+
+@pytest.fixture(params=["jnp", pytest.param("kernels", marks=pytest.mark.cuda)])
+def anywhere(request):
+    with jax.default_device(jax.devices("cpu" if request.param == "jnp" else None)[0]):
+        yield
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_keeps_its_bits(anywhere, rng, dtype):
+    tree = [jnp.asarray(random_bits(rng, shape, dtype)) for shape in SHAPES]
+    packed = cwise.pack(tree)
+    assert len(jax.tree.leaves(packed)) == 3  # An empty array has a buffer of its own.
+    assert_identical(packed.unpack(), tree)
+
+
+def leaf(rng):
+    shape = choose(rng, SHAPES)
+    makers = [
+        lambda: jnp.asarray(random_bits(rng, shape, choose(rng, ["f4", "i1", "bool"]))),
+        lambda: jnp.full(shape, 2.5),  # Weakly typed.
+        lambda: jnp.ones(shape, "int4"),
+        lambda: jax.random.split(jax.random.key(1, impl=choose(rng, ["rbg", "threefry2x32"])), 3),
+        lambda: None,
+    ]
+    return choose(rng, makers)()
+
+
+@given(st.integers(0, 2**32), st.integers(0, 12))
+def test_generated_trees(number, count):
+    rng = np.random.default_rng(number)
+    tree = {"a": [leaf(rng) for _ in range(count)], "b": (leaf(rng), {})}
+    packed = cwise.pack(tree)
+    assert_identical(packed.unpack(), tree)
+    assert jax.tree.structure(jax.eval_shape(cwise.pack, tree)) == jax.tree.structure(packed)
+
+
+@pytest.mark.parametrize("count", [0, 1, 600, pytest.param(10_000, marks=pytest.mark.gpu)])
+def test_any_number_of_leaves(count):
+    """XLA takes minutes to compile the largest for a CPU."""
+    tree = [np.full(1 + i % 3, i, "i4") for i in range(count)]
+    packed = cwise.pack(tree)
+    assert len(jax.tree.leaves(packed)) == min(count, 1)
+    assert [x.tolist() for x in packed.unpack()] == [x.tolist() for x in tree]
+
+
+@pytest.mark.cuda
+def test_more_leaves_than_a_call_takes():
+    tree = [np.full(1 + i % 7, i, "f4") for i in range(1100)]
+    step = cwise.jit(repacked(lambda tree: [2 * x for x in tree]), donate_argnums=0)
+    assert_same(step(cwise.pack(tree)).unpack(), [2 * x for x in tree], "")
+
+
+def test_leaves_that_are_no_arrays():
+    tree = {"f": jnp.tanh, "name": "x", "flag": True, "set": {1}, "step": 0, "rate": 0.5}
+    back = jax.jit(repacked(dict))(cwise.pack(tree)).unpack()
+    assert all(back[name] is tree[name] for name in ("f", "name", "flag", "set"))
+    assert all(jax.typeof(back[name]) == jax.typeof(tree[name]) for name in ("step", "rate"))
+    assert (back["step"], back["rate"]) == (0, 0.5)
+
+
+def test_a_step_is_traced_once():
+    traces = []
+
+    @jax.jit
+    def step(packed):
+        traces.append(None)
+        count, weights = packed.unpack()
+        return cwise.pack((count + 1, [w * 0.5 for w in weights]))
+
+    packed = cwise.pack((0, [np.ones(3), jnp.ones(2), jnp.ones(2**19)]))
+    assert step(step(step(packed))).unpack()[0] == 3 and len(traces) == 1
+
+
+def test_flattening_hashing_and_comparing_do_not_look_at_the_leaves():
+    class Watched:
+        comparisons = 0
+
+        def __eq__(self, other):
+            Watched.comparisons += 1
+            return True
+
+    first, second = (cwise.pack([Watched(), *[np.ones(2)] * 50]) for _ in range(2))
+    Watched.comparisons = 0
+    assert len({jax.tree.structure(first), jax.tree.structure(second)}) == 1
+    assert Watched.comparisons == 0 and len(jax.tree.leaves(first)) == 1
+
+
+@pytest.mark.parametrize("pack", [cwise.pack, jax.jit(cwise.pack)])
+def test_the_argument_outlives_a_donation(pack):
+    large = jnp.ones(2**19)
+    tree = [jnp.ones(3), jnp.ones(4), jnp.int32(1), large, large]
+    packed = pack(tree)
+    assert len(jax.tree.leaves(packed)) == 4
+    jax.jit(repacked(lambda tree: [x + 1 for x in tree]), donate_argnums=0)(packed)
+    assert all(x.is_deleted() for x in jax.tree.leaves(packed))
+    assert all((x == 1).all() for x in tree)
+
+
+def test_leaves_elsewhere_stay_there():
+    first, second = jax.devices("cpu")[:2]
+    on_host = jax.sharding.SingleDeviceSharding(first, memory_kind="pinned_host")
+    tree = [jax.device_put(np.ones(3, "f4"), place) for place in (first, first, second, on_host)]
+    back = cwise.pack(tree).unpack()
+    assert [x.sharding for x in back] == [x.sharding for x in tree]
+
+
+def polynomial(tree):
+    return sum((x * x * (i + 1)).sum() for i, x in enumerate(tree["floats"][1:])) * tree["n"][0]
+
+
+@pytest.fixture
+def tree(rng):
+    floats = [jnp.asarray(draw(rng, shape)) for shape in [(3,), (), (2, 5), (7,), (1,), (4,)]]
+    return {"floats": floats, "n": [jnp.int32(2), jnp.int32(3)]}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, cwise.jit, jax.checkpoint])
+def test_derivatives(anywhere, tree, wrap):
+    expected = jax.grad(polynomial, allow_int=True)(tree)
+    of_packed = jax.grad(wrap(lambda p: polynomial(p.unpack())), allow_int=True)(cwise.pack(tree))
+    through = jax.grad(wrap(lambda t: polynomial(cwise.pack(t).unpack())), allow_int=True)(tree)
+    for actual in of_packed.unpack(), through:
+        assert_same(actual["floats"], expected["floats"], "")
+        assert all(x.dtype == jax.dtypes.float0 and x.shape == () for x in actual["n"])
+
+
+def test_each_is_the_others_transpose(tree):
+    floats = tree["floats"]
+    (back,) = jax.linear_transpose(cwise.pack, floats)(cwise.pack(floats))
+    assert_same(back, floats, "")
+    hessians = [
+        jax.hessian(lambda x, f=f: polynomial({**tree, "floats": f(x)}))(floats)
+        for f in (list, lambda x: cwise.pack(x).unpack())
+    ]
+    assert_same(*hessians, "")
+
+
+def test_vmap(anywhere, tree):
+    def f(first, rest):
+        packed = cwise.pack({**tree, "floats": [first, *rest]})
+        return packed, polynomial(packed.unpack())
+
+    rest = [jnp.stack([x, 2 * x], -1) for x in tree["floats"][1:]]
+    packed, values = jax.vmap(f, (None, -1))(tree["floats"][0], rest)
+    assert values.tolist() == [polynomial(tree), 4 * polynomial(tree)]
+    back = jax.vmap(cwise.Packed.unpack, out_axes=-1)(packed)
+    assert_same(back["floats"][1:], rest, "")
+
+
+def test_checkify_and_export_see_through_it(tree):
+    step = repacked(lambda tree: jax.tree.map(lambda x: x * 2, tree))
+    error, checked = checkify.checkify(step, checkify.float_checks)(cwise.pack(tree))
+    assert error.get() is None and checked.unpack()["n"] == [4, 6]
+    through = jax.jit(lambda tree: step(cwise.pack(tree)).unpack())
+    assert "custom_call" not in export.export(through, platforms=["cuda"])(tree).mlir_module()
+
+
+def test_64_bits_outlast_their_context(anywhere):
+    def f(x):
+        with jax.enable_x64(True):
+            wide = cwise.pack([x.astype("f8") * 1e300] * 6).unpack()
+            return (wide[5] / 1e300).astype("f4")
+
+    assert jax.jit(f)(jnp.ones(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x[1:], lambda x: x[None], lambda x: x.astype("f2"), lambda x: x.shape[0]]
+)
+def test_arrays_that_no_longer_fit(tree, change):
+    with pytest.raises(ValueError, match=r"no longer fit its layout: number 0 should be float32\["):
+        jax.tree.map(change, cwise.pack(tree)).unpack()
+
+
+def test_a_loop_whose_step_changes_the_layout(tree):
+    step = repacked(lambda tree: {**tree, "n": tree["n"] * 2})
+    with pytest.raises(TypeError, match=r"(?s)layout of 8 leaves.*layout of 10 leaves.*only if"):
+        lax.fori_loop(0, 2, lambda _, packed: step(packed), cwise.pack(tree))
+
+
+def test_types_alone_cannot_be_packed():
+    with pytest.raises(TypeError, match=r"tree\['w'\] has a ShapeDtypeStruct.*eval_shape"):
+        cwise.pack({"w": jax.ShapeDtypeStruct((2,), "f4")})
+
+
+def test_a_pickle_holds_the_tree_and_no_private_name(tree):
+    tree = {**tree, "key": jax.random.key(3)}
+    stored = pickle.dumps(cwise.pack(tree))
+    assert "jax_cwise._" not in str([argument for _, argument, _ in pickletools.genops(stored)])
+    for restored in pickle.loads(stored), copy.deepcopy(cwise.pack(tree)):
+        assert_identical(restored.unpack(), tree)
+        assert jax.tree.structure(restored) == jax.tree.structure(cwise.pack(tree))
+
+
+def test_a_checkpoint_through_orbax(tree, tmp_path):
+    import orbax.checkpoint as ocp
+
+    packed = cwise.pack(tree)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", packed.unpack())
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", tree)
+    assert_identical(restored, tree)
+    assert_identical(cwise.pack(restored), packed)
