@@ -25,6 +25,8 @@ MOST_HELD_BYTES = 64e6
 # A packed leaf is copied out for XLA, in time and memory that must be worth a buffer. On a CPU, a
 # buffer costs less and a copy more.
 MOST_PACKED_BYTES, _MOST_PACKED_BYTES_ON_A_CPU = 1_000_000, 4096
+# XLA copies this many arrays about as fast as a kernel would, and needs nothing compiled.
+FEW_COPIES = 4
 # XLA's compile time grows faster than the number of a call's results.
 MOST_LEAVES = 500
 # A reduction's two launches cost what about four of XLA's do, and in compiled programs XLA merges

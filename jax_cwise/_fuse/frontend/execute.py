@@ -27,7 +27,6 @@ from jax_cwise._fuse.planner.setting import Axes
 from jax_cwise._fuse.planner.stages import Kernel, Scalars, Xla
 
 _REDUCTION_OF = {repeated: getattr(lax, name) for name, repeated in expressions.REDUCTIONS.items()}
-_FEW = 4  # Launches that are not worth a kernel to save.
 
 
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
@@ -169,7 +168,7 @@ class _Runner(NamedTuple):
         """Takes scalars out of their vectors in one kernel, where XLA would launch one for each."""
         elements = list(filter(self.env.is_element, dict.fromkeys(values)))
         for dtype, indices in columns.groups(value.aval.dtype for value in elements).items():
-            if len(indices) <= _FEW:
+            if len(indices) <= cost.FEW_COPIES:
                 continue
             for own in cost.for_each_call([elements[i] for i in indices]):
                 copy = Twins(

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_cwise._core import precision, routes, sharding
+from jax_cwise._core import cost, precision, routes, sharding
 from jax_cwise._core.routes import Route
 from jax_cwise._fuse.codegen import expressions, nvrtc
 from jax_cwise._fuse.frontend import execute
@@ -15,13 +15,11 @@ from jax_cwise._fuse.planner import plan
 from jax_cwise._fuse.planner.setting import Argument, Setting
 from jax_cwise._ops import pack
 
-_FEW = 4  # XLA copies this many arrays about as fast, and needs nothing compiled.
-
 
 def _lower(primitive: Primitive, on_gpu: bool, ctx: Any, *args: Any, **params: Any) -> Any:
     avals = [*ctx.avals_in, *ctx.avals_out]
     is_whole, mesh = routes.sees_whole_arrays(ctx), sharding.mesh_of(avals)
-    pays = len(avals) - 1 > _FEW and avals[0].dtype in expressions.C_TYPES
+    pays = len(avals) - 1 > cost.FEW_COPIES and avals[0].dtype in expressions.C_TYPES
     route = routes.choose(
         "pack",
         ctx,

@@ -48,6 +48,9 @@ def open_up(graph: Graph, setting: Setting) -> tuple[Graph, Setting, Packs]:
     """The graph's new arguments and results come after its own."""
     sources, sinks = _sources(graph, setting), _sinks(graph, setting)
     packs = Packs({}, {}, [], [])
+    layouts = [*(slots for _, slots in sources), *(x.eqn.params["slots"] for x in sinks.values())]
+    if all(len(slots.members) <= cost.FEW_COPIES for slots in layouts):
+        return graph, setting, packs
 
     def add(vector: Aval, start: Value | None, unpacking: list[Node], sink: Node | None) -> None:
         pack = Pack(len(packs.starts), vector.dtype, vector.size, is_written=sink is not None)
