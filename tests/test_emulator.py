@@ -1,4 +1,4 @@
-"""The emulated kernels under AddressSanitizer."""
+"""Every path through the loops: its values, and in the emulator under AddressSanitizer."""
 
 import os
 import subprocess
@@ -7,6 +7,12 @@ import sys
 import pytest
 import workload
 from emulator import build
+
+
+@pytest.mark.cuda
+def test_the_workload_agrees_with_xla():
+    arrays = workload.arrays(0)
+    workload.check(workload.compiled("cuda")(arrays), workload.compiled("xla")(arrays))
 
 
 @pytest.mark.kernels

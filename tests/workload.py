@@ -41,7 +41,7 @@ def program(ops, arrays):
         return [x / (1 + abs(x).max()) for x in tree], [(x > 0).sum() for x in tree]
 
     def factored(tree, histories, i):
-        tree = [x * x.max(0) + x.min(1, keepdims=True) for x in tree]
+        tree = [x * x.max(0, keepdims=True) + x.min(1, keepdims=True) for x in tree]
         top = jnp.stack([x.max() for x in tree]).max()
         return [h.at[i].set(h[i - 1] + x / top) for h, x in zip(histories, tree, strict=True)]
 
