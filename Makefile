@@ -16,10 +16,15 @@ endif
 KERNELS := $(shell find kernels -type f)
 EMULATOR := $(shell find tests/emulator -name '*.h' -o -name '*.cc')
 
-.PHONY: demo test lint benchmark benchmark-programs
+# The demo has an environment of its own, with kernels for this machine's cards and no others.
+DEMO_VENV := $(VENV)-demo
+CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -d . | sort -u | paste -sd ';')
+DEMO_INSTALL = $(if $(CUDA),CUDAARCHS='$(CARDS)',JAX_CWISE_CUDA=none) $(DEMO_VENV)/bin/pip install
 
-demo: $(VENV)/installed
-	$(BIN)/python examples/demo.py
+.PHONY: demo test lint docs benchmark benchmark-programs
+
+demo: $(DEMO_VENV)/installed
+	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
@@ -31,11 +36,20 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(EMULATOR)
 
+docs: $(VENV)/installed
+	$(BIN)/pip install --quiet --group docs
+	$(BIN)/mkdocs build --strict
+
 benchmark-programs: $(VENV)/installed
 	$(BIN)/python benchmarks/whole_programs.py $(BENCHMARK_ARGS)
 
 benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(BENCHMARK_ARGS)
+
+$(DEMO_VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_INSTALL) --editable '.$(if $(CUDA),[cuda$(CUDA)])'
+	touch $@
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import array_cases
-import chart
 import fuse_cases
 import jax
 import tree_cases
@@ -57,7 +56,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for case names")
     parser.add_argument("--json", type=pathlib.Path, help="write every run's time to this file")
-    parser.add_argument("--chart", type=pathlib.Path, help="draw the README's chart in this file")
     options = parser.parse_args()
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
@@ -80,8 +78,6 @@ def main() -> None:
         if options.json:
             report = {**setting, "results": [dataclasses.asdict(result) for result in results]}
             options.json.write_text(json.dumps(report))
-    if options.chart:
-        chart.draw(results, setting["device"], options.chart)
     print(f"{sum(bool(result.misses()) for result in results)} of {len(results)} miss a target")
 
 

@@ -1,4 +1,4 @@
-"""Fits a saturating sensor with jax_cwise's ops, under jit, grad and vmap."""
+"""The ops under jit, grad and vmap, and then `cwise.jit` on a small network."""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def step(params: Params, inputs: jax.Array, readings: jax.Array) -> tuple[Params
     return jax.tree.map(lambda p, g: p - 0.5 * g, params, grads), value
 
 
-def main() -> None:
+def fit_a_sensor() -> None:
     truth = {"weights": jnp.array([0.8, -0.5, 0.3]), "limit": jnp.float32(1.2)}
     inputs = jax.random.normal(jax.random.key(0), (4096, 3))
     readings = jnp.clip(inputs @ truth["weights"], -1.2, 1.2).at[::10].set(jnp.nan)
@@ -44,5 +44,35 @@ def main() -> None:
         assert jnp.allclose(params[name], expected, atol=1e-2)
 
 
+def network_loss(layers: list[Params], x: jax.Array) -> jax.Array:
+    y = x
+    for layer in layers:
+        y = jnp.tanh(y @ layer["w"] + layer["b"])
+    return jnp.mean((y - jnp.sin(x)) ** 2)
+
+
+@cwise.jit(donate_argnums=0)  # In place of jax.jit.
+def clipped_step(layers: list[Params], x: jax.Array) -> tuple[list[Params], jax.Array]:
+    value, grads = jax.value_and_grad(network_loss)(layers, x)
+    norm = jnp.sqrt(sum(jnp.sum(g * g) for g in jax.tree.leaves(grads)))
+    rate = 0.5 / jnp.maximum(norm, 1)
+    return jax.tree.map(lambda p, g: p - rate * g, layers, grads), value
+
+
+def train_a_network() -> None:
+    layers = [{"w": jnp.eye(16), "b": jnp.zeros(16)} for _ in range(6)]
+    x = jax.random.normal(jax.random.key(0), (256, 16))
+    print(
+        f"\nWhat cwise.jit makes of a training step on a GPU:\n{clipped_step.explain(layers, x)}\n"
+    )
+    losses = []
+    for _ in range(100):
+        layers, value = clipped_step(layers, x)
+        losses.append(value)
+    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    assert losses[-1] < losses[0]
+
+
 if __name__ == "__main__":
-    main()
+    fit_a_sensor()
+    train_a_network()

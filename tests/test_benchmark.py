@@ -11,22 +11,13 @@ import jax.numpy as jnp
 PROGRAM = pathlib.Path(__file__).parent.parent / "benchmarks" / "run.py"
 
 
-def test_filter_progress_json_and_chart(tmp_path):
-    files = tmp_path / "results.json", tmp_path / "chart.png"
-    command = [
-        sys.executable,
-        PROGRAM,
-        "eager/(select|l2)",
-        "--json",
-        files[0],
-        "--chart",
-        files[1],
-    ]
+def test_filter_progress_and_json(tmp_path):
+    file = tmp_path / "results.json"
+    command = [sys.executable, PROGRAM, "eager/(select|l2)", "--json", file]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0 and "[2/2] eager/l2_loss/float32" in run.stdout, run.stderr
-    results = json.loads(files[0].read_text())["results"]
+    results = json.loads(file.read_text())["results"]
     assert [list(result["runs"]) for result in results] == [["ours", "jnp"]] * 2
-    assert files[1].read_bytes().startswith(b"\x89PNG")
 
 
 def test_whole_programs_are_checked_and_reported(tmp_path):
@@ -44,6 +35,14 @@ def test_whole_programs_are_checked_and_reported(tmp_path):
     assert run.returncode == 0 and "cwise.jit" in run.stdout, run.stdout + run.stderr
     figures = json.loads(file.read_text())["results"]["nnx"]
     assert {"jax.jit", "cwise.jit", "fuse by hand", "packed"} <= set(figures)
+
+    page = tmp_path / "performance.md"
+    page.write_text("Before\n<!-- report.py: speeds -->\nstale\n<!-- end -->\nafter")
+    command = [sys.executable, PROGRAM.with_name("report.py"), file, "--docs", tmp_path]
+    subprocess.run(command, check=True)
+    text = page.read_text()
+    assert "| `nnx` |" in text and "stale" not in text and text.endswith("<!-- end -->\nafter")
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standard_promotion):

@@ -12,7 +12,7 @@ import pytest
 import jax_cwise as cwise
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (cwise, cwise.tree, cwise.optax)
@@ -30,9 +30,15 @@ def test_docstring(name):
     assert attempted and not failed
 
 
+def test_the_reference_has_every_function():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
+    assert set(FUNCTIONS) - set(listed) == {"jax_cwise.inv", "jax_cwise.inv_grad"}  # Aliases.
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
+def test_page(page, tmp_path, monkeypatch):
     """Its Python blocks run in order, and its links lead to files."""
+    monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)

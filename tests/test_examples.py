@@ -16,10 +16,9 @@ EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 @pytest.mark.parametrize(
     "name, says",
     [
-        ("demo", "limit: fitted"),
+        ("demo", "kernel 1: "),
         ("mixed_precision", "match plain JAX"),
         ("auto_reset", "match plain JAX"),
-        ("transformer", "match plain JAX"),
     ],
 )
 def test_example(name, says):

@@ -1,0 +1,43 @@
+site_name: jax_cwise
+theme:
+  name: material
+  features: [content.code.copy]
+markdown_extensions: [tables, pymdownx.superfences]
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_signature_annotations: true
+            separate_signature: true
+            heading_level: 3
+nav:
+  - index.md
+  - install.md
+  - choosing.md
+  - Guides:
+      - guides/optax.md
+      - guides/nnx.md
+      - guides/equinox.md
+      - guides/loops.md
+      - guides/several-gpus.md
+      - guides/packing.md
+      - guides/not-faster.md
+      - guides/tensorflow.md
+  - Reference:
+      - reference.md
+      - api.md
+      - fuse.md
+      - sharding.md
+      - performance.md
+  - Contributing:
+      - architecture.md
+      - inside-fuse.md
+      - adding-an-op.md
+      - testing.md
