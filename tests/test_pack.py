@@ -1,6 +1,7 @@
 """`pack` and `Packed`: round trips, transformations, errors and storage."""
 
 import copy
+import decimal
 import pickle
 import pickletools
 
@@ -213,6 +214,23 @@ def test_a_loop_whose_step_changes_the_layout(tree):
     step = repacked(lambda tree: {**tree, "n": tree["n"] * 2})
     with pytest.raises(TypeError, match=r"(?s)layout of 8 leaves.*layout of 10 leaves.*only if"):
         lax.fori_loop(0, 2, lambda _, packed: step(packed), cwise.pack(tree))
+
+
+def test_keys_share_a_vector_with_integers():
+    tree = {"key": jax.random.key(0), "raw": jax.random.PRNGKey(1), "count": np.uint32(7)}
+    packed = cwise.pack(tree)
+    assert len(jax.tree.leaves(packed)) == 1
+    assert_identical(packed.unpack(), jax.tree.map(jnp.asarray, tree))
+
+
+def test_a_packed_tree_inside_another(tree):
+    inner, rest = cwise.pack((cwise.pack(tree), [jnp.ones(2)])).unpack()
+    assert_identical((inner.unpack(), rest), (tree, [jnp.ones(2)]))
+
+
+def test_constants_that_only_compare_equal_are_kept_apart():
+    firsts = [cwise.pack([x]) for x in (decimal.Decimal("1.0"), decimal.Decimal("1.00"))]
+    assert [str(packed.unpack()[0]) for packed in firsts] == ["1.0", "1.00"]
 
 
 def test_types_alone_cannot_be_packed():

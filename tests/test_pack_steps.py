@@ -58,6 +58,64 @@ def test_optax(step, jit):
     assert_trees_close(*check_training(step, *training.start(), jit=jit), rtol=1e-3, atol=1e-5)
 
 
+OPTIMIZERS = {
+    "adafactor": optax.adafactor(0.01, min_dim_size_to_factor=4),
+    "lbfgs": optax.lbfgs(0.01, linesearch=None, memory_size=2),
+    "MultiSteps": optax.MultiSteps(optax.adam(0.01, mu_dtype="bfloat16"), 2),
+    "novograd": optax.novograd(0.01),
+    "sm3": optax.sm3(0.01),
+    "noisy_sgd": optax.noisy_sgd(0.01, key=0),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_states_with_totals_histories_scalars_and_keys(name):
+    def step(state, batch):
+        loss, grads = jax.value_and_grad(training.loss)(state[0], batch)
+        return training.update_with(OPTIMIZERS[name])(*state, grads), loss
+
+    (params, _), batch = training.start()
+    state, _ = jax.jit(step)((params, OPTIMIZERS[name].init(params)), batch)
+    actual, expected = check_training(step, state, batch)
+    assert_trees_close(actual[0], expected[0], rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.cuda
+def test_a_cast_that_is_kept_in_the_vector_of_what_it_replaces(rng):
+    def step(state, x):
+        weights, previous = state
+        halves = [w.astype("bfloat16") for w in weights]
+        products = [x @ h + h @ x + p for h, p in zip(halves, previous, strict=True)]
+        return ([-w for w in weights], halves), sum(y.astype("f4").sum() for y in products)
+
+    state = [[draw(rng, (4, 4), dtype) for _ in range(6)] for dtype in ("f4", "bfloat16")]
+    assert_same(*check_training(step, tuple(state), draw(rng, (4, 4), "bfloat16")), "")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_step_that_may_keep_its_packed_state(keeps):
+    def step(packed, batch, keeps):
+        new, _ = on_packed(training.step)(packed, batch)
+        return lax.cond(keeps, lambda: packed, lambda: new), packed
+
+    state, batch = training.start()
+    new, old = cwise.jit(step, donate_argnums=0)(cwise.pack(state), batch, keeps)
+    assert_trees_close(old.unpack(), state, 0, 0)
+    assert_trees_close(new.unpack(), state if keeps else training.step(state, batch)[0], 1e-3, 1e-5)
+
+
+@pytest.mark.cuda
+def test_seeds_round_a_packed_step():
+    state, batch = training.start()
+    states = jax.tree.map(lambda x: jnp.stack([x, x * 2]), state)
+    step = cwise.jit(jax.vmap(on_packed(training.step), (0, None)))
+    packed, losses = step(jax.vmap(cwise.pack)(states), batch)
+    expected = jax.vmap(training.step, (0, None))(states, batch)
+    assert_trees_close((jax.vmap(cwise.Packed.unpack)(packed), losses), expected, 1e-3, 1e-5)
+
+
 @pytest.mark.cuda
 def test_a_packed_carry():
     def steps(packed, batch):

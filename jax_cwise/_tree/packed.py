@@ -120,7 +120,7 @@ def _arrays_and_constants(tree: Any) -> Iterator[Any]:
             elif isinstance(x, numbers) and type(x) in numbers:
                 yield jnp.asarray(x)
             else:
-                yield Constant(type(x), x)
+                yield Constant(repr(x) if np.isscalar(x) else "", x)
 
 
 def _own_copy(x: Any) -> Any:
