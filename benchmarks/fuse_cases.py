@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from case import Case, Clock, random
-from models import MODELS, parameters, update_by
+from models import CLIP_ADAM, MODELS, parameters, update_by
 from timing import Step
-from tree_cases import CLIP_ADAM, for_model, many_leaves, training_inputs
+from tree_cases import for_model, many_leaves, training_inputs
 
 import jax_cwise as cwise
 

@@ -12,6 +12,8 @@ import optax
 
 Shapes = list[tuple[int, ...]]
 
+CLIP_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
+
 
 def _gpt2_small(d: int = 768) -> Shapes:
     block = [(d, 3 * d), (d, d), (d, 4 * d), (4 * d, d), (3 * d,), (4 * d,), *[(d,)] * 6]

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from case import Case, Clock, random
 from jax import lax
-from models import MODELS, environment, parameters, update_by
+from models import CLIP_ADAM, MODELS, environment, parameters, update_by
 from timing import Step
 
 import jax_cwise as cwise
@@ -90,9 +90,6 @@ def clipping(model: str, dtype: str) -> Iterator[Case]:
 
 def training_inputs(optimizer: Any, model: str) -> list[Any]:
     return [parameters(model), optimizer.init(parameters(model)), parameters(model, seed=1)]
-
-
-CLIP_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
 
 
 def clip_and_adam(model: str) -> Case:

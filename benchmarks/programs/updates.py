@@ -3,20 +3,18 @@
 from typing import Any
 
 import jax
-import optax
 from jax import Array
-from models import MODELS, update_by
+from models import CLIP_ADAM, MODELS, update_by
 
 from programs.parts import Function, Program, Wrap, normal
 
 
 def alone(model: str, tiny: bool) -> Program:
     shapes = [(2, 3), (3,)] if tiny else MODELS[model]
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
     params, grads = ([normal(*shape) for shape in shapes] for _ in range(2))
 
     def make_step(wrap: Wrap) -> Function:
-        update = wrap(update_by(optimizer))
+        update = wrap(update_by(CLIP_ADAM))
 
         def step(state: Any, grads: Any) -> tuple[Any, Array]:
             params, moments = update(*state, grads)
@@ -24,4 +22,4 @@ def alone(model: str, tiny: bool) -> Program:
 
         return step
 
-    return Program(make_step, (params, jax.jit(optimizer.init)(params)), grads, packs_batch=True)
+    return Program(make_step, (params, jax.jit(CLIP_ADAM.init)(params)), grads, packs_batch=True)

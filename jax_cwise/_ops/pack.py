@@ -20,6 +20,7 @@ from jax.interpreters import partial_eval as pe
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cwise._core import compat, dtypes, interpreters, precision
+from jax_cwise._core.op import zero_tangent
 from jax_cwise._core.sharding import Aval
 
 _ALIGNMENT = 16  # In bytes, which kernels need for their vectors.
@@ -133,7 +134,7 @@ def _define(name: str, with_jnp: Any, abstract_eval: Any, transpose: Any) -> Pri
     def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
         results = primitive.bind(*primals, **params)
         if not jnp.issubdtype(results[0].dtype, np.inexact):
-            return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+            return results, list(map(zero_tangent, results))
         return results, primitive.bind(*map(ad.instantiate_zeros, tangents), **params)
 
     def batch(axis: Any, args: Any, dims: Any, **params: Any) -> tuple[Any, Any]:

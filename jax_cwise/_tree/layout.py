@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -45,7 +46,7 @@ class Layout:
     vectors: tuple[Vector, ...]
     has_nnx_objects: bool
 
-    @property
+    @functools.cached_property
     def loose(self) -> list[int]:
         """The positions of the arrays that keep their own buffers."""
         shared = {i for vector in self.vectors for i in vector.positions}

@@ -117,7 +117,7 @@ def _arrays_and_constants(tree: Any) -> Iterator[Any]:
                 )
             if isinstance(x, Array | np.ndarray | np.number | np.bool_):
                 yield x
-            elif isinstance(x, numbers) and type(x) in numbers:
+            elif type(x) in numbers:
                 yield jnp.asarray(x)
             else:
                 yield Constant(repr(x) if np.isscalar(x) else "", x)

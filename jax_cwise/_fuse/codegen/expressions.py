@@ -93,6 +93,7 @@ REDUCTIONS = {
     "reduce_and": "and",
     "reduce_or": "or",
 }
+REDUCTION_OF = {repeated: reduction for reduction, repeated in REDUCTIONS.items()}
 
 # Any other parameter, such as a requested accuracy, must be None.
 _KNOWN_PARAMS = {"new_dtype", "weak_type", "y", "rounding_method", "axes"}

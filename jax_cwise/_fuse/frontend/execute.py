@@ -26,8 +26,6 @@ from jax_cwise._fuse.planner.regions import Region
 from jax_cwise._fuse.planner.setting import Axes
 from jax_cwise._fuse.planner.stages import Kernel, Scalars, Xla
 
-_REDUCTION_OF = {repeated: getattr(lax, name) for name, repeated in expressions.REDUCTIONS.items()}
-
 
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
     runner = _Runner(plan, Environment(), {}, routes.capabilities(ctx))
@@ -98,7 +96,8 @@ class _Runner(NamedTuple):
         if node.kind is Kind.STACK:
             results = [self.env.stack(node.inputs)]
         elif node.kind is Kind.FOLD:
-            results = [_REDUCTION_OF[node.name](self.env.stack(node.inputs), (0,))]
+            reduce = getattr(lax, expressions.REDUCTION_OF[node.name])
+            results = [reduce(self.env.stack(node.inputs), (0,))]
         else:
             args = list(map(self.env.read, node.inputs, (atom.aval for atom in eqn.invars)))
             if plans := self.plan.bodies.get(node):

@@ -1,6 +1,7 @@
 """From a jaxpr to a graph."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,11 +104,11 @@ class _Builder:
         return list(map(read, jaxpr.outvars))
 
     def _expand(
-        self, op: Op, eqn: JaxprEqn, inputs: list[Value], origin: SourceInfo
+        self, define: Callable[..., Jaxpr], eqn: JaxprEqn, inputs: list[Value], origin: SourceInfo
     ) -> list[Value]:
         self._has_expanded_ops = True
         with eqn.ctx.manager:
-            definition = op.definition(*(var.aval for var in eqn.invars), **eqn.params)
+            definition = define(*(var.aval for var in eqn.invars), **eqn.params)
         return self._inline(definition, inputs, origin)
 
     def _rewrite(
@@ -117,11 +118,8 @@ class _Builder:
         if name == "dot_general" and (summed := rewrites.dot_as_a_sum(eqn)):
             return self._inline(summed, inputs, origin)
         if eqn.primitive in (pack.pack_p, pack.unpack_p) and self._implementation == "xla":
-            self._has_expanded_ops = True
-            with eqn.ctx.manager:
-                avals = (var.aval for var in eqn.invars)
-                definition = pack.definition(eqn.primitive, *avals, **eqn.params)
-            return self._inline(definition, inputs, origin)
+            define = functools.partial(pack.definition, eqn.primitive)
+            return self._expand(define, eqn, inputs, origin)
         if name != "cond" or not rewrites.branches_agree(eqn):
             return None
         branches, (index, *operands) = eqn.params["branches"], inputs
@@ -177,10 +175,10 @@ class _Builder:
             chosen = op.implementation_for(eqn.params["implementation"], avals, counts)
             unforced = chosen is None and eqn.params.get("reuse") is None
             if chosen == "xla" or (unforced and max(counts) == 1):
-                return self._expand(op, eqn, inputs, origin)
+                return self._expand(op.definition, eqn, inputs, origin)
             could_join = unforced and kinds.suits_regions(eqn)
             if could_join and self._expands(eqn):
-                return self._expand(op, eqn, inputs, origin)
+                return self._expand(op.definition, eqn, inputs, origin)
             found = kinds.Sorted(Kind.OTHER, _COULD_JOIN if could_join else "keeps its own kernel")
         scalars = kinds.stacked_scalars(eqn, [self._totals.get(x, x) for x in inputs])
         if scalars is not None:

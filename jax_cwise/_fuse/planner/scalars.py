@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax_cwise._core import dtypes
-from jax_cwise._fuse.codegen import expressions
+from jax_cwise._fuse.codegen.expressions import REDUCTION_OF
 from jax_cwise._fuse.codegen.program import Name, Program, Step, Total
 from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value, literal
 from jax_cwise._fuse.planner.regions import Folded, Region
 from jax_cwise._fuse.planner.stages import Kernel, Scalars, Stage, work_of
 
-_REDUCTION_OF = {repeated: name for name, repeated in expressions.REDUCTIONS.items()}
 # More scalars of a kind belong to the leaves, and are better off as a vector.
 _FEW = 4
 _MOST_STEPS = 300
@@ -169,7 +168,7 @@ class _Gatherer:
             for vector in vectors:
                 folds[stand_in := Value(result.aval)] = vector
                 operands.append(name(stand_in))
-                totals.append(Total(_REDUCTION_OF[node.name], operands[-1], result.aval.dtype))
+                totals.append(Total(REDUCTION_OF[node.name], operands[-1], result.aval.dtype))
             if node.kind is Kind.FOLD:
                 names[result] = operands[0]
                 for operand in operands[1:]:
