@@ -55,6 +55,12 @@ def test_rows_are_reset_by_a_kernel_only_in_a_large_state():
     assert (kernels(64), kernels(16384)) == ([], ["select"])
 
 
+def test_a_forced_fuse_resets_the_rows_of_a_small_state_too():
+    reset = cwise.fuse(cwise.tree.select, implementation="cuda")
+    done, state = jax.ShapeDtypeStruct((8,), bool), tree(3, 8, 5)
+    assert kernels_in(cuda_text(reset, done, state, state)) == ["fuse"]
+
+
 def test_inside_jit_a_small_tree_joins_the_generated_kernels():
     assert kernels_in(cuda_text(cwise.jit(cwise.tree.norm), tree(8, 99))) == ["fuse"] * 2
 

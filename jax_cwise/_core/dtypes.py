@@ -44,6 +44,12 @@ def is_packed(dtype: Any) -> bool:
     return jax.dtypes.itemsize_bits(dtype) < 8
 
 
+def for_moving(dtype: np.dtype) -> np.dtype:
+    """One that keeps the bits. XLA may move a narrow float as a wider one, which changes a NaN."""
+    is_narrow_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(f"u{dtype.itemsize}") if is_narrow_float and not is_packed(dtype) else dtype
+
+
 def wide(dtype: np.dtype) -> np.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
     return np.dtype(np.float32) if dtype in FLOAT.members and dtype.itemsize < 4 else dtype

@@ -16,6 +16,8 @@ MODULE = "jax_cwise._kernels"
 # Tables of leaves are kernel arguments of over 4 KB, which came with CUDA 12.1 and driver 530.
 _OLDEST_DRIVER = 12010
 OLDEST_CAPABILITY = 75
+# What kernels move at once, and so need aligned. `pack` lays leaves out by it, even without them.
+VECTOR_BYTES = 16
 
 
 def target_name(op: str) -> str:

@@ -19,11 +19,9 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cwise._core import compat, dtypes, interpreters, precision
+from jax_cwise._core import compat, dtypes, interpreters, native, precision
 from jax_cwise._core.op import zero_tangent
 from jax_cwise._core.sharding import Aval
-
-_ALIGNMENT = 16  # In bytes, which kernels need for their vectors.
 
 
 class Slot(NamedTuple):
@@ -45,8 +43,8 @@ class Slots:
 
     @classmethod
     def of(cls, avals: Sequence[Aval]) -> "Slots":
-        lanes = max(1, _ALIGNMENT // avals[0].dtype.itemsize)
-        padded = (math.ceil(aval.size / lanes) * lanes for aval in avals)
+        alignment = max(1, native.VECTOR_BYTES // avals[0].dtype.itemsize)
+        padded = (math.ceil(aval.size / alignment) * alignment for aval in avals)
         *offsets, size = itertools.accumulate(padded, initial=0)
         pairs = zip(offsets, avals, strict=True)
         return cls(tuple(Slot(offset, x.shape, x.weak_type) for offset, x in pairs), size)
@@ -165,16 +163,14 @@ def definition(primitive: Primitive, *avals: Aval, **params: Any) -> Any:
 
 def lower_with_jnp(primitive: Primitive, ctx: Any, *args: Any, **params: Any) -> Any:
     dtype = ctx.avals_in[0].dtype
-    # XLA may move a narrow float as a wider one, which changes the bits of a NaN.
-    is_narrow = jnp.issubdtype(dtype, np.floating) and dtype.itemsize < 4
-    moved = np.dtype(f"u{dtype.itemsize}") if is_narrow else dtype
+    moved = dtypes.for_moving(dtype)
 
     # Leaves of one shape then share their machine code, which compiles three times as fast.
     if primitive is unpack_p and tuple(ctx.module_context.platforms) == ("cpu",):
         params["hides_offsets"] = True
 
     def view(x: Array, dtype: np.dtype) -> Array:
-        return lax.bitcast_convert_type(x, dtype) if is_narrow else x
+        return lax.bitcast_convert_type(x, dtype) if x.dtype != dtype else x
 
     def move(*arrays: Array) -> list[Array]:
         results = _WITH_JNP[primitive](*(view(x, moved) for x in arrays), **params)

@@ -19,11 +19,9 @@ Reuse = Literal["x", "y"] | None
 
 
 def _definition(cond: Array, x: Array, y: Array) -> Array:
-    is_narrow_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-    if not is_narrow_float or dtypes.is_packed(x.dtype):
+    if (moved := dtypes.for_moving(x.dtype)) == x.dtype:
         return jnp.where(cond, x, y)
-    # XLA may select these by way of float32, which changes the bits of a NaN.
-    x_bits, y_bits = (lax.bitcast_convert_type(z, f"u{x.dtype.itemsize}") for z in (x, y))
+    x_bits, y_bits = (lax.bitcast_convert_type(z, moved) for z in (x, y))
     return lax.bitcast_convert_type(jnp.where(cond, x_bits, y_bits), x.dtype)
 
 

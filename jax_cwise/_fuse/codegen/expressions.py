@@ -99,6 +99,10 @@ REDUCTION_OF = {repeated: reduction for reduction, repeated in REDUCTIONS.items(
 _KNOWN_PARAMS = {"new_dtype", "weak_type", "y", "rounding_method", "axes"}
 
 
+def has_a_c_type(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) in C_TYPES  # A token has no dtype.
+
+
 def knows_all(params: Mapping[str, Any]) -> bool:
     return all(value is None or key in _KNOWN_PARAMS for key, value in params.items())
 

@@ -15,12 +15,11 @@ from jax_cwise._core import dtypes, native
 from jax_cwise._fuse.codegen import patterns, records, tiling
 from jax_cwise._fuse.codegen.call import Call, Leaf, Place, Twins, packs_of
 from jax_cwise._fuse.codegen.expressions import C_TYPES
-from jax_cwise._fuse.codegen.patterns import ALL_AXES, Axes, Grid
+from jax_cwise._fuse.codegen.patterns import ALL_AXES, Grid, GridAxes
 from jax_cwise._fuse.codegen.program import Program
 from jax_cwise._fuse.codegen.records import Address, Buffer, Count, Field, Record
 from jax_cwise._fuse.codegen.tiling import Cut, Loop, Tiling
 
-_ALIGNMENT = 16  # Of each leaf's partial totals, in bytes.
 _MANY_BLOCKS = 2048  # With more, longer parts leave fewer partial totals and lose nothing.
 
 
@@ -29,7 +28,7 @@ class Variant(NamedTuple):
 
     twins: int | None  # Their position in the call, or None in the second pass.
     program: Program
-    accesses: tuple[Axes, ...]  # For each array.
+    accesses: tuple[GridAxes, ...]  # For each array.
     tiling: Tiling
     has_size: bool = True  # Otherwise it is symbolic.
 
@@ -51,7 +50,7 @@ class _Shaped(NamedTuple):
     leaf: Leaf
     variant: Variant
     grid: Grid
-    kept: Axes
+    kept: GridAxes
 
 
 class Jobs:
@@ -163,8 +162,8 @@ class Jobs:
             return _writing(places, is_final=True)
 
         wide = tuple(map(dtypes.wide, twins.program.total_dtypes))
-        padded = (math.ceil(found * x.itemsize / _ALIGNMENT) * _ALIGNMENT for x in wide)
-        partials = [_extend(self.scratch, size) for size in padded]
+        lengths = (math.ceil(found * x.itemsize / native.VECTOR_BYTES) for x in wide)
+        partials = [_extend(self.scratch, vectors * native.VECTOR_BYTES) for vectors in lengths]
         if "c" in own.kept:
             grid = Grid(wanted // grid.columns, found // wanted, grid.columns)
         else:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 Pattern = tuple[tuple[int, int], ...]
 
 # A pattern as the loops see it: the initials of the grid's axes that it has, such as "bc".
-Axes = str
+GridAxes = str
 ALL_AXES = "brc"
 # What a reduction can keep.
 _KEPT = ("", "b", "br", "c", "bc")
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
     rows: int
     columns: Any
 
-    def axes_of(self, pattern: Pattern) -> Axes:
+    def axes_of(self, pattern: Pattern) -> GridAxes:
         """An axis of size 1 goes with the one after it, which spares the kernel a division."""
 
         def has(stride: int) -> bool:
@@ -52,7 +52,7 @@ class Grid(NamedTuple):
         batch = has(self.columns * self.rows) if self.batches > 1 else row
         return "".join(itertools.compress(ALL_AXES, (batch, row, column)))
 
-    def size_of(self, axes: Axes) -> Any:
+    def size_of(self, axes: GridAxes) -> Any:
         return math.prod(size for axis, size in zip(ALL_AXES, self, strict=True) if axis in axes)
 
 

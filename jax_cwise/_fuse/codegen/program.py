@@ -46,6 +46,14 @@ class Program(NamedTuple):
     # The scalars that are passed as a vector, and stand for its reduction. For one element only.
     folds: tuple[Total, ...] = ()
 
+    @classmethod
+    def copying(cls, dtype: np.dtype) -> "Program":
+        return cls((dtype,), (), (), ("a0",))
+
+    @classmethod
+    def filling(cls, dtype: np.dtype) -> "Program":
+        return cls((), (dtype,), (), ("s0",))
+
     def dtype_of(self, name: Name) -> np.dtype:
         role, position = name[0], int(name[1:])
         if role == "v":

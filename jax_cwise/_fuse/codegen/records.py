@@ -40,7 +40,7 @@ class Field(NamedTuple):
 Record = Sequence[Field]
 
 
-class Packed(NamedTuple):
+class Encoded(NamedTuple):
     words: list[int]
     patches: list[Address | Count | None]  # What the handler adds to each word.
 
@@ -55,20 +55,20 @@ def declare(name: str, record: Record) -> str:
     return f"struct alignas({WORD_BYTES}) {name} {{\n{fields}}};\n"
 
 
-def pack(record: Record) -> Packed:
-    packed, used = Packed([], []), 0
+def encode(record: Record) -> Encoded:
+    encoded, used = Encoded([], []), 0
     for field in _widest_first(record):
         if used % WORD_BYTES == 0:
-            packed.words.append(0)
-            packed.patches.append(None)
+            encoded.words.append(0)
+            encoded.patches.append(None)
         if isinstance(field.value, int):
             assert 0 <= field.value < 256 ** _bytes_of(field), field
-            packed.words[-1] |= field.value << 8 * (used % WORD_BYTES)
+            encoded.words[-1] |= field.value << 8 * (used % WORD_BYTES)
         else:
-            packed.words[-1] = field.value.offset if isinstance(field.value, Address) else 0
-            packed.patches[-1] = field.value
+            encoded.words[-1] = field.value.offset if isinstance(field.value, Address) else 0
+            encoded.patches[-1] = field.value
         used += _bytes_of(field)
-    return packed
+    return encoded
 
 
 def _widest_first(record: Record) -> list[Field]:

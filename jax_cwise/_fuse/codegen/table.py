@@ -6,14 +6,14 @@ from typing import NamedTuple
 from jax_cwise._core import native
 from jax_cwise._fuse.codegen import records
 from jax_cwise._fuse.codegen.jobs import Job, Jobs, Variant
-from jax_cwise._fuse.codegen.records import Field, Packed, Record
+from jax_cwise._fuse.codegen.records import Encoded, Field, Record
 
 _LEAST_WORDS = 32
 
 
 class Launch(NamedTuple):
     blocks: int
-    table: Packed
+    table: Encoded
 
 
 def head(jobs: Jobs, entries: int = 0, followed: bool = False) -> Record:
@@ -32,14 +32,16 @@ def entry(first_block: int = 0, variant: int = 0, record: int = 0) -> Record:
 
 
 class Launches:
-    """Attributes:
-    variants: Each of them, in the order of their numbers, with one job's record.
-    argument_words: The size of the kernel's argument.
+    """All those of a call.
+
+    Attributes:
+      variants: Each of them, in the order of their numbers, with one job's record.
+      argument_words: The size of the kernel's argument.
     """
 
     def __init__(self, jobs: Jobs) -> None:
         self.jobs = jobs
-        self.head_words = len(records.pack(head(jobs)).words)
+        self.head_words = len(records.encode(head(jobs)).words)
         self._most_words = native.kernels().argument_bytes // records.WORD_BYTES
         self.variants = {job.variant: job.record for own in jobs.passes for job in own}
         self._numbers: dict[Variant, int] = {x: n for n, x in enumerate(self.variants)}
@@ -51,25 +53,25 @@ class Launches:
         needed = max(_LEAST_WORDS, *(len(launch.table.words) for launch in self.launches))
         self.argument_words = min(self._most_words, 1 << (needed - 1).bit_length())
 
-    def _runs(self, jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Packed]]]:
+    def _runs(self, jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Encoded]]]:
         """As many jobs at a time as a table holds."""
-        run: list[tuple[Job, Packed]] = []
+        run: list[tuple[Job, Encoded]] = []
         words = self.head_words
         for job in jobs:
-            packed = records.pack(job.record)
-            if words + 1 + len(packed.words) > self._most_words:
+            encoded = records.encode(job.record)
+            if words + 1 + len(encoded.words) > self._most_words:
                 yield run
                 run, words = [], self.head_words
-            run.append((job, packed))
-            words += 1 + len(packed.words)
+            run.append((job, encoded))
+            words += 1 + len(encoded.words)
         yield run
 
-    def _launch(self, run: Sequence[tuple[Job, Packed]], followed: bool) -> Launch:
-        parts = [records.pack(head(self.jobs, len(run), followed))]
+    def _launch(self, run: Sequence[tuple[Job, Encoded]], followed: bool) -> Launch:
+        parts = [records.encode(head(self.jobs, len(run), followed))]
         blocks, word = 0, self.head_words + len(run)
-        for job, packed in run:
-            parts.append(records.pack(entry(blocks, self._numbers[job.variant], word)))
-            blocks, word = blocks + job.blocks, word + len(packed.words)
-        parts += [packed for _, packed in run]
+        for job, encoded in run:
+            parts.append(records.encode(entry(blocks, self._numbers[job.variant], word)))
+            blocks, word = blocks + job.blocks, word + len(encoded.words)
+        parts += [encoded for _, encoded in run]
         words = [word for part in parts for word in part.words]
-        return Launch(blocks, Packed(words, [patch for part in parts for patch in part.patches]))
+        return Launch(blocks, Encoded(words, [patch for part in parts for patch in part.patches]))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from jax_cwise._core import native
 from jax_cwise._fuse.codegen import expressions
-from jax_cwise._fuse.codegen.patterns import ALL_AXES, Axes, Grid
+from jax_cwise._fuse.codegen.patterns import ALL_AXES, Grid, GridAxes
 from jax_cwise._fuse.codegen.program import Program
 
 MAP_THREADS = 128  # For a kernel that has no other loop.
-_VECTOR_BYTES, _WARP = 16, 32
+_WARP = 32
 # In the units of `expressions.code_size`: about a second of NVRTC's time.
 _MOST_CODE = 3000
 # A thread waits for memory once in each round of its loop. It does this many sooner than a second
@@ -41,10 +41,11 @@ class Cut(NamedTuple):
     team: int
 
 
-def tile(program: Program, grid: Grid, accesses: tuple[Axes, ...], kept: Axes) -> Tiling:
+def tile(program: Program, grid: Grid, accesses: tuple[GridAxes, ...], kept: GridAxes) -> Tiling:
     loop = _loop_for(program, grid, accesses, kept)
     inputs = sum("c" in axes for axes in accesses)
-    lanes = _VECTOR_BYTES // max(x.itemsize for x in (*program.arrays, *program.output_dtypes))
+    widest = max(x.itemsize for x in (*program.arrays, *program.output_dtypes))
+    lanes = native.VECTOR_BYTES // widest
     if loop is Loop.MAP:
         vectors = 2 if inputs <= 2 else 1
     else:
@@ -72,7 +73,7 @@ def for_one_element() -> Tiling:
     return Tiling(Loop.MAP, 1, 1)
 
 
-def _loop_for(program: Program, grid: Grid, accesses: tuple[Axes, ...], kept: Axes) -> Loop:
+def _loop_for(program: Program, grid: Grid, accesses: tuple[GridAxes, ...], kept: GridAxes) -> Loop:
     if not isinstance(grid.columns, int):
         return Loop.ROWS
     if not program.totals:

@@ -164,11 +164,8 @@ def _reuse_finder(fn: Callable[..., Any], reuse: tuple[Any, ...]) -> Callable[[A
     if not reuse:
         return lambda args, kwargs: ()
     signature = inspect.signature(fn)
-    parameters = signature.parameters.values()
-    by_position = [
-        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    takes_any_number = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    by_position = calls.positional_names(signature)
+    takes_any_number = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
     names, further_positions = set(), set()
     for entry in reuse:
         if type(entry) is int and 0 <= entry < len(by_position):

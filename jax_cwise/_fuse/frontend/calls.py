@@ -1,6 +1,7 @@
 """Takes the leaves that are no arrays out of a call, and puts them back."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +33,11 @@ class Frame:
         return self.structure.unflatten(
             [next(remaining) if other is None else None for other in self.others]
         )
+
+
+def positional_names(signature: inspect.Signature) -> list[str]:
+    parameters = signature.parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def split_arguments(args: Any, kwargs: Any) -> tuple[Frame, list[Any]]:

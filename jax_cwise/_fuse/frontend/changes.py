@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jax_cwise._core import frameworks
+from jax_cwise._fuse.frontend import calls
 
 
 def call_losing_nothing(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -43,7 +44,6 @@ def _name(fn: Callable[..., Any], path: tuple[Any, ...]) -> str:
     kind, argument, *rest = path
     if kind.idx == 1:
         return argument.key + jax.tree_util.keystr(tuple(rest))
-    parameters = inspect.signature(fn).parameters.values()
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    named = calls.positional_names(inspect.signature(fn))
     name = named[argument.idx] if argument.idx < len(named) else f"argument {argument.idx}"
     return name + jax.tree_util.keystr(tuple(rest))

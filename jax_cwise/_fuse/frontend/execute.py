@@ -170,9 +170,7 @@ class _Runner(NamedTuple):
             if len(indices) <= cost.FEW_COPIES:
                 continue
             for own in cost.for_each_call([elements[i] for i in indices]):
-                copy = Twins(
-                    Program((), (dtype,), (), ("s0",)), [Leaf(())] * len(own), per_leaf={0}
-                )
+                copy = Twins(Program.filling(dtype), [Leaf(())] * len(own), per_leaf={0})
                 operands = Arrays([self.env.stack(own)], [[]] * len(own))
                 results = self._launch([copy], [()] * len(own), operands)
                 self.env.write(own, columns.join(results.leaves))

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jax_cwise._core import dtypes
 from jax_cwise._fuse.codegen.call import Call, Leaf
 from jax_cwise._fuse.codegen.kernel import Arrays
-from jax_cwise._fuse.planner.setting import Axes
+from jax_cwise._fuse.planner.setting import Axes, names_in
 
 
 def on_each(
@@ -26,7 +26,7 @@ def on_each(
     specs = Arrays(
         PartitionSpec(), [PartitionSpec(*(names or None for names in axes)) for axes in leaves]
     )
-    splits = iter({name for names in axes for name in names} for axes in leaves)
+    splits = map(names_in, leaves)
     split_over = [[next(splits) for _ in twins.leaves] for twins in call]
 
     def on_shard(operands: Arrays) -> Arrays:

@@ -5,8 +5,9 @@
 2. `placement` finds how arrays are sharded, with `guesses` on Auto axes.
 3. `schedule` makes `stages` of the `regions` and `folds` in each of the graph's `levels`. It asks
    `savings` which are worth a kernel, and cuts kernels into `batches` by the `lifetimes` of
-   their arrays. Then `scalars` gathers the arithmetic between the kernels.
+   their arrays. Then `scalars` gathers the arithmetic between the kernels. Both kinds of work
+   get their programs from `naming`.
 4. `buffers` chooses what each kernel overwrites, and `packs` points kernels at packed leaves.
 
-`estimates` guesses how long the result will take.
+`calls` hands each kernel to the code generator. `estimates` guesses how long the result will take.
 """

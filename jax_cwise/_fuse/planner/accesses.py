@@ -13,19 +13,18 @@ from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen import expressions, patterns
 from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.planner import primitives
-from jax_cwise._fuse.planner.graph import Destination, Read, Value
+from jax_cwise._fuse.planner.graph import Destination, Read, Value, types_in
 
 VIEWS = ("broadcast_in_dim", "dynamic_slice")  # What a read may go `through`.
 
 
 def suit(eqn: JaxprEqn) -> bool:
-    avals: list[Aval] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     return not compat.is_annotated(eqn) and all(
-        getattr(aval, "dtype", None) in expressions.C_TYPES
+        expressions.has_a_c_type(aval)
         and isinstance(aval.size, int)
         and aval.size > 0
         and sharding.is_unsharded(aval)
-        for aval in avals
+        for aval in types_in(eqn)
     )
 
 

@@ -22,7 +22,7 @@ def split(stages: list[Stage], graph: Graph, placement: Placement, is_forced: bo
     if not any(isinstance(stage, Kernel) for stage in stages):
         return stages
     leaf_of = follow_leaves(stages, graph, placement)
-    numbers = _pack(list(dict.fromkeys(leaf_of.values())))
+    numbers = _number_batches(list(dict.fromkeys(leaf_of.values())))
     batch_of = {
         work: numbers[leaf]
         for number, stage in enumerate(stages)
@@ -61,7 +61,7 @@ def _part_of(stage: Stage, indices: Sequence[int]) -> Stage:
     return stage._replace(nodes=[stage.nodes[i] for i in indices])
 
 
-def _pack(leaves: Sequence[Leaf]) -> dict[Leaf, int]:
+def _number_batches(leaves: Sequence[Leaf]) -> dict[Leaf, int]:
     """A batch's number for each leaf, or for none if one batch holds them all."""
     peaks = {leaf: peak for leaf in leaves if (peak := leaf.peak)}
     if sum(peaks.values()) <= cost.MOST_HELD_BYTES:

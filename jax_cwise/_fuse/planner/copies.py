@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen import expressions
-from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Kind, Move, Node, Read, Value
+from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Kind, Move, Node, Read, Value, reachable
 
 
 def add_fills(graph: Graph, jaxpr: Jaxpr) -> Graph:
@@ -44,16 +44,14 @@ def add_moves(graph: Graph, jaxpr: Jaxpr, replaced: Mapping[int, int]) -> Graph:
 
 
 def _is_read_in_the_pass_of(x: Value, last: Node) -> bool:
-    nodes, seen = [last], {last}
-    for node in nodes:  # It grows as we go.
-        sources = {y.node for y in node.streamed if y.node and y.node.kind is Kind.MAP} - seen
-        nodes += sources
-        seen |= sources
-    return any(read.source is x for node in nodes for read in node.reads)
+    def sources(node: Node) -> list[Node]:
+        return [y.node for y in node.streamed if y.node and y.node.kind is Kind.MAP]
+
+    return any(read.source is x for node in reachable([last], sources) for read in node.reads)
 
 
 def _is_array(aval: Aval) -> bool:
-    return getattr(aval, "dtype", None) in expressions.C_TYPES and aval.ndim > 0 and aval.size != 0
+    return expressions.has_a_c_type(aval) and aval.ndim > 0 and aval.size != 0
 
 
 def _with_copies(graph: Graph, jaxpr: Jaxpr, copied: Mapping[int, JaxprEqn]) -> Graph:

@@ -7,8 +7,8 @@ an equation expects. Whatever needs that shape broadcasts or reshapes the value 
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
@@ -17,6 +17,8 @@ from jax.extend.source_info_util import SourceInfo
 from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.planner import primitives
+
+T = TypeVar("T")
 
 Jaxpr = Any  # Closed. JAX 0.12 has one class where earlier versions have two.
 
@@ -122,6 +124,23 @@ class Graph:
             sources = (x.node for x in node.inputs if x.node is not None)
             most[node] = max((most[source] + counts(source) for source in sources), default=0)
         return most
+
+
+def types_in(eqn: JaxprEqn) -> list[Aval]:
+    """Those of the operands, and then of the results."""
+    return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """The starts, and all that steps to a neighbour lead to, nearest first."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for item in found:  # It grows as we go.
+        for neighbour in neighbours(item):
+            if neighbour not in seen:
+                seen.add(neighbour)
+                found.append(neighbour)
+    return found
 
 
 def literal(value: Value) -> np.ndarray | None:

@@ -10,7 +10,7 @@ from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen import expressions
 from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.planner import accesses, primitives
-from jax_cwise._fuse.planner.graph import BROADCASTS, Destination, Kind, Node, Read, Value
+from jax_cwise._fuse.planner.graph import BROADCASTS, Destination, Kind, Node, Read, Value, types_in
 
 
 def without_idle_sharding(eqn: JaxprEqn) -> JaxprEqn:
@@ -80,7 +80,7 @@ def suits_regions(eqn: JaxprEqn) -> bool:
 
 def stacked_scalars(eqn: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     """The elements of a vector that the equation puts together from scalars."""
-    avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    avals = types_in(eqn)
     if primitives.name_of(eqn.primitive) not in ("stack", "concatenate") or avals[-1].ndim != 1:
         return None
     scalars = []
@@ -114,7 +114,7 @@ def of(eqn: JaxprEqn, inputs: list[Value], is_unsharded: bool) -> Sorted:
         row, destination = written
         return Sorted(Kind.PUT, reads=[accesses.through(row)], destination=destination)
 
-    avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    avals = types_in(eqn)
     *types, result = (aval.dtype for aval in avals)
     if expressions.template(name, eqn.params, types, result) is None:
         return Sorted(Kind.OTHER, "is not an elementwise op that kernels have")
@@ -133,7 +133,7 @@ def of(eqn: JaxprEqn, inputs: list[Value], is_unsharded: bool) -> Sorted:
 
 
 def _why_no_kernel_could(eqn: JaxprEqn) -> str | None:
-    avals: list[Aval] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    avals = types_in(eqn)
     if eqn.effects:
         return "has an effect"
     if compat.is_annotated(eqn):

@@ -7,8 +7,8 @@ cuts on any path from it to a result. Here is `x / norm(x)`, with `|` for a cut:
     └───────────────────────────────────┘
          depth 2            depth 1     depth 0
 
-The deepest work runs first. So everything runs as late as it can, leaves that are treated alike end
-at one depth however they were produced.
+The deepest work runs first. So everything runs as late as it can, and leaves that are treated alike
+end at one depth, however they were produced.
 """
 
 import itertools

@@ -212,7 +212,7 @@ def _point_at(places: dict[Value, Place], regions: Sequence[Region]) -> None:
 
 
 def _copy(member: Member) -> Region:
-    x, program = member.value, Program((member.aval.dtype,), (), (), ("a0",))
+    x, program = member.value, Program.copying(member.aval.dtype)
     return Region(program, [member.node], Value(member.aval), [Read(x)], [], [x])
 
 
@@ -224,7 +224,7 @@ def _copy_in(member: Member) -> Region:
     region = dataclasses.replace(_copy(member), written_at={0: member.place})
     if not member.value.is_scalar:
         return region
-    fill = Program((), (member.aval.dtype,), (), ("s0",))
+    fill = Program.filling(member.aval.dtype)
     return dataclasses.replace(region, program=fill, reads=[], scalars=[member.value])
 
 

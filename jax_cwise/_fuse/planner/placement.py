@@ -14,9 +14,9 @@ from jax.sharding import AxisType
 
 from jax_cwise._core import sharding
 from jax_cwise._fuse.planner import bodies, guesses
-from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Value
+from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Value, reachable
 from jax_cwise._fuse.planner.regions import Region
-from jax_cwise._fuse.planner.setting import Axes, Reuse, Setting, Spread
+from jax_cwise._fuse.planner.setting import Axes, Reuse, Setting, Spread, names_in
 
 UNKNOWN = "is on a mesh with Auto axes, and its sharding is unknown"
 BITWISE = "combines the bits of a sharded array"
@@ -58,7 +58,7 @@ class Placement:
 
     def shards_of(self, region: Region) -> int:
         """The number of parts in which the region's arrays lie."""
-        names = _names(self.axes_of_region(region) or ()) if self.mesh is not None else ()
+        names = names_in(self.axes_of_region(region) or ()) if self.mesh is not None else ()
         return math.prod(self.mesh.shape[name] for name in names)
 
     def why_no_kernel(self, region: Region) -> str | None:
@@ -100,8 +100,8 @@ class Placement:
                 continue
             (axes,) = known
             # Where the known array is replicated, XLA follows one that is not; we would gather it.
-            replicated_over = set(_free_axes(self.mesh)) - _names(axes)
-            if any(_names(self._guessed.get(x, ())) & replicated_over for x in group):
+            replicated_over = set(_free_axes(self.mesh)) - names_in(axes)
+            if any(names_in(self._guessed.get(x, ())) & replicated_over for x in group):
                 continue
             # Nothing is known of what the caller computed, unless it updates the caller's state.
             has_strangers = any(x in stated and x not in spreads for x in group)
@@ -110,10 +110,6 @@ class Placement:
             )
             if not (replicated_over and has_strangers) or is_state:
                 self._settled.update(dict.fromkeys(group, axes))
-
-
-def _names(axes: Axes) -> set[Any]:
-    return {name for names in axes for name in names}
 
 
 def _sharded_alike(graph: Graph) -> list[list[Value]]:
@@ -127,10 +123,7 @@ def _sharded_alike(graph: Graph) -> list[list[Value]]:
             neighbours[pair[1]].append(pair[0])
     groups = []
     while neighbours:
-        start, group = neighbours.popitem()
-        for x in group:  # It grows as we go.
-            group += neighbours.pop(x, ())
-        groups.append([start, *group])
+        groups.append(reachable([next(reversed(neighbours))], neighbours.pop))
     return groups
 
 

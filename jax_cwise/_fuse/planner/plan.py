@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-
-import numpy as np
 
 from jax_cwise._core import sharding
-from jax_cwise._fuse.codegen.call import Call, Leaf, Twins
-from jax_cwise._fuse.planner import bodies, buffers, copies, packs, placement, scalars, schedule
+from jax_cwise._fuse.codegen.call import Call
+from jax_cwise._fuse.planner import (
+    bodies,
+    buffers,
+    calls,
+    copies,
+    packs,
+    placement,
+    scalars,
+    schedule,
+)
 from jax_cwise._fuse.planner.flatten import flatten
-from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Read, Value, literal
-from jax_cwise._fuse.planner.regions import Region
+from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Value
 from jax_cwise._fuse.planner.setting import Argument, Reuse, Setting
 from jax_cwise._fuse.planner.stages import Kernel, Stage, Xla
 
@@ -36,29 +41,7 @@ class Plan:
         return [body for plans in self.bodies.values() for body in plans]
 
     def call_of(self, kernel: Kernel) -> Call:
-        return list(map(self._twins_of, kernel.twins))
-
-    def _twins_of(self, regions: list[Region]) -> Twins:
-        columns = list(enumerate(zip(*(region.scalars for region in regions), strict=True)))
-        constants = {k: x for k, values in columns if (x := _common_literal(values)) is not None}
-        per_leaf = {k for k, values in columns if k not in constants and len(set(values)) > 1}
-        totals = [x for region in regions for x in region.totals]
-        unfinished = bool(totals) and self._partial_totals.issuperset(totals)
-        leaves = list(map(self._leaf_of, regions))
-        return Twins(regions[0].program, leaves, constants, per_leaf, unfinished)
-
-    def _leaf_of(self, region: Region) -> Leaf:
-        shape, written = region.leaf.aval.shape, {x.position for x in region.program.rows_written}
-        taken = {
-            position: region.reads.index(Read(self.buffers.taken[output]))
-            for position, output in enumerate(region.outputs)
-            if output in self.buffers.taken and position not in written | region.written_at.keys()
-        }
-        in_place = {output: array for output, array in taken.items() if array not in region.read_at}
-        histories = [*(read.source for read in region.reads if read.row), *region.updated]
-        rows = [x.aval.size // region.leaf.aval.size for x in histories]
-        patterns = [read.pattern for read in region.reads]
-        return Leaf(shape, patterns, region.kept, rows, in_place, region.read_at, region.written_at)
+        return calls.of(kernel, self.buffers.taken, self._partial_totals)
 
     @functools.cached_property
     def _partial_totals(self) -> set[Value]:
@@ -120,9 +103,3 @@ def make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool = False) -> Plan:
     nested = {node: [plan_body(node, body) for body in bodies.of(node)] for node in graph.nodes}
     nested = {node: plans for node, plans in nested.items() if plans}
     return Plan(jaxpr, setting, graph, placed, stages, reused, opened, nested)
-
-
-def _common_literal(values: Sequence[Value]) -> np.ndarray | None:
-    known = list(map(literal, values))
-    bits = {None if x is None else x.tobytes() for x in known}
-    return known[0] if len(bits) == 1 else None

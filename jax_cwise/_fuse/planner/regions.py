@@ -11,8 +11,9 @@ from jax_cwise._core import columns
 from jax_cwise._fuse.codegen import patterns
 from jax_cwise._fuse.codegen.call import Place
 from jax_cwise._fuse.codegen.patterns import Pattern
-from jax_cwise._fuse.codegen.program import MAX_PARTIAL_TOTALS, Name, Program, Row, Step, Total
-from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value
+from jax_cwise._fuse.codegen.program import MAX_PARTIAL_TOTALS, Program, Row, Total
+from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value, reachable
+from jax_cwise._fuse.planner.naming import ProgramWriter
 from jax_cwise._fuse.planner.setting import Reuse, Setting
 
 # An array with more readers at one depth is shared among leaves, and must not tie them together.
@@ -150,14 +151,11 @@ def build(component: Iterable[Node], needed: set[Value], cheap: set[Value]) -> l
         stores = groups.pop(None)
         groups.setdefault(next(iter(groups), None), []).extend(stores)
 
+    def sources(node: Node) -> list[Node]:
+        return [x.node for x in node.streamed if x.node and (x.node in own or x in cheap)]
+
     def region(results: list[Node]) -> Region:
-        nodes, included = list(results), set(results)
-        for node in nodes:  # It grows as we go.
-            for x in node.streamed:
-                if x.node and x.node not in included and (x.node in own or x in cheap):
-                    included.add(x.node)
-                    nodes.append(x.node)
-        return _describe(sorted(nodes, key=_position), results)
+        return _describe(sorted(reachable(results, sources), key=_position), results)
 
     return [region([wanted[i] for i in sorted(indices)]) for indices in groups.values()]
 
@@ -167,26 +165,12 @@ def _position(node: Node) -> int:
 
 
 def _describe(nodes: list[Node], results: list[Node]) -> Region:
-    """Names values in order of first use, so that twins get equal programs."""
-    names: dict[Read, Name] = {}
-    reads: list[Read] = []
-    scalars: list[Read] = []
-    steps: list[Step] = []
-
-    def name(read: Read) -> Name:
-        if read not in names:
-            role, own = ("s", scalars) if read.source.is_scalar else ("a", reads)
-            names[read] = f"{role}{len(own)}"
-            own.append(read)
-        return names[read]
-
+    writer = ProgramWriter(lambda x: x.is_scalar)
+    name, reads = writer.name, writer.arrays
     for node in nodes:
-        operands = tuple(map(name, node.reads))
+        operands = list(map(name, node.reads))
         if node.kind is Kind.MAP:
-            (value,) = node.outputs
-            names[Read(value)] = f"v{len(steps)}"
-            params = tuple(node.eqn.params.items())
-            steps.append(Step(node.eqn.primitive, params, operands, value.aval.dtype))
+            writer.define(node.outputs[0], writer.step(node, operands))
 
     stores = [node for node in results if node.kind is not Kind.REDUCE]
     stored = [node.reads[0] if node.destination else Read(node.outputs[0]) for node in stores]
@@ -194,21 +178,16 @@ def _describe(nodes: list[Node], results: list[Node]) -> Region:
     reductions = [node for node in results if node.kind is Kind.REDUCE]
     rows_read = [Row(k, name(Read(read.row))) for k, read in enumerate(reads) if read.row]
     rows_written = [Row(k, name(Read(put.row)), put.clamps) for k, put in puts.items()]
-    program = Program(
-        tuple(read.source.aval.dtype for read in reads),
-        tuple(read.source.aval.dtype for read in scalars),
-        tuple(steps),
-        tuple(map(name, stored)),
-        tuple(Total(x.name, name(x.reads[0]), x.outputs[0].aval.dtype) for x in reductions),
-        tuple(rows_read),
-        tuple(rows_written),
+    totals = [Total(x.name, name(x.reads[0]), x.outputs[0].aval.dtype) for x in reductions]
+    program = writer.program(stored)._replace(
+        totals=tuple(totals), rows_read=tuple(rows_read), rows_written=tuple(rows_written)
     )
     return Region(
         program,
         nodes,
         next((read.source for read in reads if read.is_whole), None) or _leaf_of(nodes[0]),
         reads,
-        [read.source for read in scalars],
+        writer.scalars,
         [node.outputs[0] for node in stores],
         [node.outputs[0] for node in reductions],
         reductions[0].kept if reductions else None,

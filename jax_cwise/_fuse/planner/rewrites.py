@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax_cwise._core import dtypes, precision, sharding
 from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen import expressions
-from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Kind, Node, Value
+from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Kind, Node, Value, types_in
 
 # Beside elementwise work, what XLA's conditional simplifier is willing to run on both sides.
 _CHEAP = frozenset(
@@ -25,7 +25,7 @@ _CHEAP = frozenset(
 
 def dot_as_a_sum(eqn: JaxprEqn) -> Jaxpr | None:
     """A `dot_general` that pairs the elements of two arrays, as `jnp.vdot` does, and sums them."""
-    avals: list[Aval] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    avals = types_in(eqn)
     left, right, result = avals
     (left_axes, right_axes), _ = eqn.params["dimension_numbers"]
     asks_for_an_algorithm = not isinstance(eqn.params["precision"], tuple | None)
@@ -79,7 +79,7 @@ def selection(eqn: JaxprEqn) -> Jaxpr | None:
     """From a `cond`'s predicate, and the results of one branch and then the other, to its own."""
     index: Aval = eqn.invars[0].aval
     results: list[Aval] = [var.aval for var in eqn.outvars]
-    if not all(getattr(aval, "dtype", None) in expressions.C_TYPES for aval in results):
+    if not all(map(expressions.has_a_c_type, results)):
         return None
     if any(map(sharding.owes_a_sum, results)):
         return None

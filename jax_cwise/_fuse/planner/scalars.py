@@ -10,8 +10,9 @@ from typing import Any
 
 from jax_cwise._core import dtypes
 from jax_cwise._fuse.codegen.expressions import REDUCTION_OF
-from jax_cwise._fuse.codegen.program import Name, Program, Step, Total
-from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value, literal
+from jax_cwise._fuse.codegen.program import Total
+from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value, literal, reachable
+from jax_cwise._fuse.planner.naming import ProgramWriter
 from jax_cwise._fuse.planner.regions import Folded, Region
 from jax_cwise._fuse.planner.stages import Kernel, Scalars, Stage, work_of
 
@@ -94,12 +95,10 @@ class _Gatherer:
         return {stage: region}
 
     def _with_sources(self, wanted: list[Any]) -> set[Node]:
-        found = set(wanted)
-        for node in wanted:  # It grows as we go.
-            sources = {x.node for x in self._operands_of(node)[0]} & self._free
-            wanted += sources - found
-            found |= sources
-        return found
+        def sources(node: Node) -> set[Node]:
+            return self._free.intersection(x.node for x in self._operands_of(node)[0])
+
+        return set(reachable(wanted, sources))
 
     def _unread_before(self, stage: int, found: set[Node]) -> set[Node]:
         """Those of the nodes that can wait until the stage."""
@@ -141,52 +140,29 @@ class _Gatherer:
 
     def _describe(self, nodes: list[Node]) -> Region:
         """Scalars that vary are arrays of one element here, so that outputs can replace them."""
-        names: dict[Value, Name] = {}
-        arrays: list[Value] = []
-        scalars: list[Value] = []
         folds: dict[Value, Folded] = {}
-        steps: list[Step] = []
         totals: list[Total] = []
-
-        def name(x: Value) -> Name:
-            if x not in names:
-                role, own = (
-                    ("a", arrays) if literal(x) is None and x not in folds else ("s", scalars)
-                )
-                names[x] = f"{role}{len(own)}"
-                own.append(x)
-            return names[x]
-
-        def step(node: Node, *operands: Name) -> Name:
-            params = tuple(node.eqn.params.items())
-            steps.append(Step(node.eqn.primitive, params, operands, node.outputs[0].aval.dtype))
-            return f"v{len(steps) - 1}"
-
+        writer = ProgramWriter(lambda x: x in folds or literal(x) is not None)
         for node in nodes:
             (result,), (single, vectors) = node.outputs, self._operands_of(node)
-            operands = list(map(name, single))
+            operands = [writer.name(Read(x)) for x in single]
             for vector in vectors:
                 folds[stand_in := Value(result.aval)] = vector
-                operands.append(name(stand_in))
+                operands.append(writer.name(Read(stand_in)))
                 totals.append(Total(REDUCTION_OF[node.name], operands[-1], result.aval.dtype))
             if node.kind is Kind.FOLD:
-                names[result] = operands[0]
+                name = operands[0]
                 for operand in operands[1:]:
-                    names[result] = step(node, names[result], operand)
+                    name = writer.step(node, [name, operand])
             else:
-                names[result] = step(node, *operands)
+                name = writer.step(node, operands)
+            writer.define(result, name)
 
         own = set(nodes)
         results = (node.outputs[0] for node in nodes)
         outputs = [
             x for x in results if x in self._returned or not own.issuperset(self._readers[x])
         ]
-        program = Program(
-            tuple(x.aval.dtype for x in arrays),
-            tuple(x.aval.dtype for x in scalars),
-            tuple(steps),
-            tuple(map(name, outputs)),
-            folds=tuple(totals),
-        )
-        reads = list(map(Read, arrays))
-        return Region(program, nodes, nodes[-1].outputs[0], reads, scalars, outputs, folds=folds)
+        program = writer.program(map(Read, outputs))._replace(folds=tuple(totals))
+        leaf = nodes[-1].outputs[0]
+        return Region(program, nodes, leaf, writer.arrays, writer.scalars, outputs, folds=folds)

@@ -10,6 +10,10 @@ from jax_cwise._core.arguments import Implementation
 Axes = tuple[tuple[Any, ...], ...]
 
 
+def names_in(axes: Axes) -> set[Any]:
+    return {name for names in axes for name in names}
+
+
 class Spread(NamedTuple):
     """How an array lies on a mesh with Auto axes."""
 
