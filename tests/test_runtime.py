@@ -1,7 +1,9 @@
 """Kernels in CUDA graphs, on several threads, and under compute-sanitizer."""
 
 import concurrent.futures
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -58,11 +60,21 @@ def test_clean_under_compute_sanitizer(tool, tmp_path):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     if tool != "initcheck":  # That one has to see what XLA's kernels write.
         command += ["--kernel-name", "kns=cwise"]
+    command += ["--target-processes", "application-only"]  # Not the compilers that XLA starts.
     command += ["--report-api-errors", "no", sys.executable, workload.__file__]
-    for attempt in range(4):  # The tool itself sometimes dies of a signal, having reported nothing.
-        log = tmp_path / f"{attempt}.log"  # Not a pipe, which the workload would then hold open.
-        with log.open("w") as output:
-            run = subprocess.run(command, env=env, stdout=output, stderr=output, timeout=600)
-        if run.returncode >= 0:
+    for attempt in range(6):  # The tool itself sometimes dies of a signal, having reported nothing.
+        log = tmp_path / f"{attempt}.log"
+        if (status := run_and_leave_nothing_behind(command, env, log)) >= 0:
             break
-    assert run.returncode == 0 and "workload ran" in log.read_text(), log.read_text()
+    assert status == 0 and "workload ran" in log.read_text(), log.read_text()
+
+
+def run_and_leave_nothing_behind(command, env, log):
+    """A workload whose sanitizer has died would wait for it for ever."""
+    with log.open("w") as output:
+        tool = subprocess.Popen(command, env=env, stdout=output, stderr=output, process_group=0)
+    try:
+        return tool.wait(timeout=600)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(tool.pid, signal.SIGKILL)
