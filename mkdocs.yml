@@ -36,6 +36,7 @@ nav:
       - fuse.md
       - sharding.md
       - performance.md
+      - performance-of-ops.md
   - Contributing:
       - architecture.md
       - inside-fuse.md

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from case import Case, Clock, random
+from case import Case, Gauge, random
 from jax import lax
 from timing import Step
 
@@ -108,6 +108,7 @@ def _case(group: str, name: str, op: Op, dtype: str, size: int, **targets: float
         targets,
         torch=_in_torch(op.torch) if torch_has_it else None,
         moved_bytes=moved if "copy" in targets else 0,
+        steps=100,
     )
 
 
@@ -153,6 +154,7 @@ def selects() -> Iterator[Case]:
             targets={"jnp": 1.4},
             torch=_in_torch(lambda t, cond, x, y: t.where(cond[..., None], x, y)),
             moved_bytes=4 * LARGE_BYTES,
+            steps=100,
         )
         make = functools.partial(inputs, dtype, cols, share)
         return Case(f"select/{name}/{dtype}", make, **fields | options)
@@ -221,8 +223,8 @@ def small() -> Iterator[Case]:
         for name in "reciprocal", "clip", "select", "l2_loss":
             for dtype in ("float32", "bfloat16")[: 2 if name == "l2_loss" else 1]:
                 least = 0.8 if name == "l2_loss" else 0.9
-                case = _case(f"small/2^{log2}", name, OPS[name], dtype, 2**log2, jnp=least)
-                yield dataclasses.replace(case, steps=1000)
+                case = _case("small", name, OPS[name], dtype, 2**log2, jnp=least)
+                yield dataclasses.replace(case, name=f"small/{name}, {dtype}/2^{log2}", steps=1000)
 
 
 def eager() -> Iterator[Case]:
@@ -231,7 +233,7 @@ def eager() -> Iterator[Case]:
     for name in "reciprocal", "tanh_grad", "clip", "select", "l2_loss":
         op = OPS[name]._replace(jnp=peers.get(name) or jax.jit(OPS[name].jnp))
         case = _case("eager", name, op, "float32", 1024, jnp=1 / 1.5)
-        yield dataclasses.replace(case, clock=Clock.EAGER, steps=500, torch=None)
+        yield dataclasses.replace(case, gauge=Gauge.EAGER, steps=500, torch=None)
     for dtype in "float32", "int8":
         yield Case(
             f"eager/clip, Python bounds/{dtype}",
@@ -239,7 +241,7 @@ def eager() -> Iterator[Case]:
             lambda x: cwise.clip(x, 0, 1),
             {"jnp": lambda x: jnp.clip(x, 0, 1)},
             {"jnp": 1 / 1.5},
-            clock=Clock.EAGER,
+            gauge=Gauge.EAGER,
             steps=500,
         )
 

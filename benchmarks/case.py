@@ -1,9 +1,9 @@
 """A benchmark case, and its measurement."""
 
+import collections
 import dataclasses
 import enum
 import functools
-import importlib.util
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -13,15 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import timing
-from timing import Step
+from timing import FLAGGED, Step
 
 RUNS = 5
 
 
-class Clock(enum.Enum):
+class Gauge(enum.Enum):
     LOOP = "a step of a jitted loop"
     EAGER = "the host's part of an eager call"
     COMPILE = "tracing and compiling"
+    MEMORY = "the compiled program's temporary memory"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +31,14 @@ class Case:
     inputs: Callable[[], Sequence[Any]]
     ours: Step
     peers: dict[str, Step]  # Plain JAX. Our result is checked against the first one's.
-    targets: dict[str, float]  # The least peer's time over ours, by the peer's name.
+    # By the peer's name: the least that its time over ours may be, or the most MB that we may add.
+    targets: dict[str, float]
     torch: Step | None = None  # See `timing.torch_timer`.
+    compiled_torch: Step | None = None  # The same, for a step that `torch.compile` compiles.
     moved_bytes: int = 0  # If set, a copy of as many bytes is a peer.
     carried: int = 0  # See `timing.loop_timer`.
     steps: int = 200
-    clock: Clock = Clock.LOOP
+    gauge: Gauge = Gauge.LOOP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,12 @@ class Result:
     runs: dict[str, list[float]]
     targets: dict[str, float]
     unit: str = "us"
-    facts: dict[str, int] = dataclasses.field(default_factory=dict)
+    # Each has a number for ours, and for each peer.
+    facts: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.runs if name != "ours"]
 
     def median(self, contender: str) -> float:
         return statistics.median(self.runs[contender])
@@ -54,10 +62,15 @@ class Result:
 
     def spread(self) -> float:
         """The widest range of any contender's runs, over their median."""
-        return max((max(r) - min(r)) / statistics.median(r) for r in self.runs.values())
+        return max((max(r) - min(r)) / (statistics.median(r) or 1) for r in self.runs.values())
 
     def misses(self) -> list[str]:
-        return [p for p, least in self.targets.items() if p in self.runs and self.ratio(p) < least]
+        def is_missed(peer: str, target: float) -> bool:
+            if self.unit == "MB":
+                return self.median("ours") > self.median(peer) + target
+            return self.ratio(peer) < target
+
+        return [x for x, target in self.targets.items() if x in self.runs and is_missed(x, target)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -87,45 +100,59 @@ def _samples(case: Case, *inputs: Any) -> list[jax.Array]:
     return [jnp.concatenate([ends(x) for x in leaves[:2] + leaves[-2:]]) for leaves in results]
 
 
+def _jitted(case: Case) -> dict[str, Any]:
+    steps = {"ours": case.ours, **case.peers}
+    return {name: jax.jit(step, donate_argnums=range(case.carried)) for name, step in steps.items()}
+
+
 def _measure_compilation(case: Case, inputs: Sequence[Any]) -> Result:
-    timing.await_compilers()
-    runs, facts = {}, {}
-    for name, step in {"ours": case.ours, **case.peers}.items():
-        seconds, compiled = timing.first_call(
-            jax.jit(step, donate_argnums=range(case.carried)), inputs
-        )
+    runs, facts = {}, collections.defaultdict(list)
+    for name, jitted in _jitted(case).items():
+        seconds, compiled = timing.first_call(jitted, inputs)
         runs[name] = [seconds]
         if case.carried:
-            memory = compiled.memory_analysis()
-            beyond_inputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-            facts[f"bytes beyond the inputs, {name}"] = beyond_inputs + memory.temp_size_in_bytes
             args = jax.block_until_ready(jax.device_put(inputs, may_alias=False))
-            facts[f"launches, {name}"] = len(
-                timing.gpu_events(functools.partial(compiled, *args))[1]
-            )
-    return Result(case.name, runs, case.targets, "s", facts)
+            facts["launches"].append(len(timing.gpu_events(functools.partial(compiled, *args))[1]))
+    return Result(case.name, runs, case.targets, "s", dict(facts))
+
+
+def _measure_memory(case: Case, programs: dict[str, Any]) -> Result:
+    runs = {
+        name: [x.result().memory_analysis().temp_size_in_bytes / 1e6]
+        for name, x in programs.items()
+    }
+    return Result(case.name, runs, case.targets, "MB")
 
 
 def prepare(case: Case) -> Callable[[], Result]:
     """Starts compiling a case, and returns the function that checks and times it."""
     inputs = case.inputs()
-    if case.clock is Clock.COMPILE:
+    if case.gauge is Gauge.COMPILE:
         return functools.partial(_measure_compilation, case, inputs)
+    if case.gauge is Gauge.MEMORY:
+        programs = {name: timing.compile_later(x, *inputs) for name, x in _jitted(case).items()}
+        return functools.partial(_measure_memory, case, programs)
     samples = timing.compile_later(jax.jit(functools.partial(_samples, case)), *inputs)
     timers = {
         name: timing.eager_timer(step, inputs, case.steps)
-        if case.clock is Clock.EAGER
+        if case.gauge is Gauge.EAGER
         else timing.loop_timer(step, inputs, case.steps, case.carried)
         for name, step in {"ours": case.ours, **case.peers}.items()
     }
+    if case.gauge is Gauge.LOOP and jax.default_backend() == "gpu":
+        name, step = next(iter(case.peers.items()))
+        flagged = timing.loop_timer(step, inputs, case.steps, case.carried, flagged=True)
+        timers[name + FLAGGED] = flagged
     if case.moved_bytes:
         timers["copy"] = timing.copy_timer(case.moved_bytes, case.steps)
+    has_torch = case.torch is not None and timing.start_torch()
+    if has_torch and case.compiled_torch:
+        timers["torch.compile"] = timing.torch_timer(case.compiled_torch, inputs, case.steps)
 
     def measure() -> Result:
-        timing.await_compilers()
         actual, expected = samples.result()(*inputs)
         np.testing.assert_allclose(actual, expected, rtol=0.05, atol=0.02, err_msg=case.name)
-        if case.torch and jax.default_backend() == "gpu" and importlib.util.find_spec("torch"):
+        if has_torch and case.torch:  # Only now, since it copies the inputs.
             timers["torch"] = timing.torch_timer(case.torch, inputs, case.steps)
         # Contenders take turns, so that drift falls on them all. The first turn warms up.
         turns = [{name: timer() for name, timer in timers.items()} for _ in range(1 + RUNS)][1:]

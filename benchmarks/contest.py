@@ -13,13 +13,12 @@ import jax
 import numpy as np
 import timing
 from programs import NOTHING_TO_GAIN, PROGRAMS, TRAINING, UPDATES
+from timing import CONCURRENT, FLAGGED
 
 import jax_cwise as cwise
 
 PLAIN, OURS, BY_HAND = "jax.jit", "cwise.jit", "fuse by hand"
 PACKED, FRAMEWORK = "packed", "its own jit"
-FLAGGED = " + flag"
-CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 CALLS = 10  # Between waits.
 LEAST_TURNS = 5
 # With this many turns, all within this spread, more would change no figure.

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from contest import BY_HAND, FLAGGED, FRAMEWORK, OURS, PACKED, PLAIN, Figures
+from contest import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, Figures
 from programs import NOTHING_TO_GAIN
+from timing import FLAGGED
 
 _SPEEDS = {
     "gpt2-8x1024": 1.02,

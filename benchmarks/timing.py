@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib.util
 import pathlib
 import tempfile
 import time
@@ -16,6 +17,10 @@ from jax_cwise._fuse.codegen import nvrtc
 
 Step = Callable[..., Any]
 Timer = Callable[[], float]  # Runs once, and returns microseconds per step.
+
+# XLA's own way to hide small kernels: it runs those of a CUDA graph side by side.
+CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+FLAGGED = " + flag"
 
 _compilers = concurrent.futures.ThreadPoolExecutor()
 _compiling: list[concurrent.futures.Future[Any]] = []
@@ -32,7 +37,9 @@ def await_compilers() -> None:
     _compiling.clear()
 
 
-def loop_timer(step: Step, inputs: Sequence[Any], steps: int, carried: int = 0) -> Timer:
+def loop_timer(
+    step: Step, inputs: Sequence[Any], steps: int, carried: int = 0, flagged: bool = False
+) -> Timer:
     """Times `step(*inputs)` in a jitted loop with a donated carry.
 
     With `carried`, the step returns a tuple that replaces that many leading inputs.
@@ -45,7 +52,11 @@ def loop_timer(step: Step, inputs: Sequence[Any], steps: int, carried: int = 0) 
         return ((*result, *args[carried:]), ()) if carried else (args, result)
 
     unread = () if carried else jax.eval_shape(step, *inputs)
-    loop = jax.jit(lambda state: lax.fori_loop(0, steps, body, state), donate_argnums=0)
+    loop = jax.jit(
+        lambda state: lax.fori_loop(0, steps, body, state),
+        donate_argnums=0,
+        compiler_options=CONCURRENT if flagged else None,
+    )
     compiled = compile_later(loop, (tuple(inputs), unread))
     state = None
 
@@ -114,6 +125,16 @@ def busy_nanoseconds(events: list[tuple[float, float]]) -> float:
     return busy
 
 
+def start_torch() -> bool:
+    """Whether PyTorch can be timed. Starting it takes seconds, which workers spend together."""
+    if jax.default_backend() != "gpu" or not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    torch.ones(1, device="cuda")
+    return True
+
+
 def torch_timer(prepare: Step, inputs: Sequence[Any], steps: int) -> Timer:
     """Times, in a CUDA graph, the function of no arguments that `prepare(torch, *inputs)` gives."""
     import torch
@@ -122,8 +143,10 @@ def torch_timer(prepare: Step, inputs: Sequence[Any], steps: int) -> Timer:
     side_stream = torch.cuda.Stream()
     side_stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side_stream):
-        step()
+        for _ in range(2):  # An optimiser makes its state in the first.
+            step()
     torch.cuda.synchronize()
+    await_compilers()  # No other thread may use CUDA during a capture.
     graph, per_graph = torch.cuda.CUDAGraph(), 5
     with torch.cuda.graph(graph):
         for _ in range(per_graph):

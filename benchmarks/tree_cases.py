@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from case import Case, Clock, random
+from case import Case, Gauge, random
 from jax import lax
 from models import CLIP_ADAM, MODELS, environment, parameters, update_by
 from timing import Step
@@ -100,7 +100,6 @@ def clip_and_adam(model: str) -> Case:
         {"optax": update_by(CLIP_ADAM)},
         {"optax": for_model(model, 1.1, 1.25, 1.4)},
         carried=2,
-        steps=100,
     )
 
 
@@ -186,7 +185,7 @@ def compile_times() -> Iterator[Case]:
             ours,
             peers,
             dict.fromkeys(peers, least),
-            clock=Clock.COMPILE,
+            gauge=Gauge.COMPILE,
         )
 
     yield case("tree.norm", 448, cwise.tree.norm, {"optax": optax.tree.norm}, 3)
@@ -194,6 +193,7 @@ def compile_times() -> Iterator[Case]:
     norms = functools.partial(cwise.tree.norm, per_leaf=True)
     plain: dict[str, Step] = {"jnp": lambda tree: [jnp.linalg.norm(x) for x in tree]}
     yield case("tree.norm per leaf", 3000, norms, plain, 2)
+    yield case("tree.norm per leaf", 10_000, norms, {})
 
 
 def on_gpu() -> Iterator[Case]:

@@ -1,32 +1,22 @@
 """Times whole programs under jax.jit and cwise.jit. docs/performance.md gives the method."""
 
 import argparse
-import concurrent.futures
 import dataclasses
-import datetime
+import functools
 import json
-import multiprocessing
-import os
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import jax
 import targets
-from contest import BY_HAND, FLAGGED, FRAMEWORK, OURS, PACKED, PLAIN, Contest, Figures
+from contest import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, Contest, Figures
 from programs import PROGRAMS
-
-_contest: Contest  # That of this worker process.
-
-
-def _prepare(name: str, tiny: bool) -> str:
-    global _contest
-    _contest = Contest(name, tiny)
-    return jax.devices()[0].device_kind
+from timing import FLAGGED
+from workers import Crew
 
 
-def _run(seconds: float) -> dict[str, Figures]:
-    return _contest.run(seconds)
+def _prepare(name: str, tiny: bool, seconds: float) -> Callable[[], dict[str, Figures]]:
+    return functools.partial(Contest(name, tiny).run, seconds)
 
 
 def describe(name: str, figures: dict[str, Figures]) -> Iterator[str]:
@@ -55,34 +45,14 @@ def main() -> None:
     if not (names := [name for name in PROGRAMS if re.search(options.filter, name)]):
         parser.error(f"no program matches {options.filter!r}; there are {', '.join(PROGRAMS)}")
 
-    # Compiling takes most of the time, so each program has a process, and they all compile at once.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    spawn = multiprocessing.get_context("spawn")
-    workers = {name: concurrent.futures.ProcessPoolExecutor(1, spawn) for name in names}
-    print(f"Compiling {len(names)} programs.", flush=True)
-    prepared = {
-        name: worker.submit(_prepare, name, options.tiny) for name, worker in workers.items()
-    }
-    concurrent.futures.wait(prepared.values())
-
-    results, failed = {}, []
-    for name, worker in workers.items():
-        try:
-            device = prepared[name].result()
-            figures = worker.submit(_run, options.seconds).result()
-        except Exception as error:  # The other programs have taken minutes to compile.
-            print(f"{name} FAILED: {error!r}", flush=True)
-            failed.append(name)
-            continue
-        finally:
-            worker.shutdown()
+    crew, results = Crew(), {}
+    jobs = {x: functools.partial(_prepare, x, options.tiny, options.seconds) for x in names}
+    for name, figures in crew.run(jobs):
         print(*describe(name, figures), sep="\n", flush=True)
         results[name] = {label: dataclasses.asdict(own) for label, own in figures.items()}
         if options.json:
-            setting = {"device": device, "jax": jax.__version__, "date": str(datetime.date.today())}
-            options.json.write_text(json.dumps({**setting, "results": results}))
-    if failed:
-        raise SystemExit(f"failed: {', '.join(failed)}")
+            options.json.write_text(json.dumps({**crew.setting, "results": results}))
+    crew.exit_if_any_failed()
 
 
 if __name__ == "__main__":

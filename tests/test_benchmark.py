@@ -15,9 +15,19 @@ def test_filter_progress_and_json(tmp_path):
     file = tmp_path / "results.json"
     command = [sys.executable, PROGRAM, "eager/(select|l2)", "--json", file]
     run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0 and "[2/2] eager/l2_loss/float32" in run.stdout, run.stderr
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "eager/l2_loss/float32: " in run.stdout and "[2/2]" in run.stdout
     results = json.loads(file.read_text())["results"]
     assert [list(result["runs"]) for result in results] == [["ours", "jnp"]] * 2
+
+    page = tmp_path / "performance-of-ops.md"
+    sections = ["listing ^eager/", "grid select", "listing ^tree/"]
+    page.write_text("".join(f"<!-- report.py: {x} -->\nold\n<!-- end -->\n" for x in sections))
+    command = [sys.executable, PROGRAM.with_name("report.py"), file, "--docs", tmp_path]
+    subprocess.run(command, check=True)
+    listing, grid, unmeasured, _ = page.read_text().split("<!-- end -->")
+    assert "| l2_loss, float32 |" in listing and "| `select` |" in grid and "old" in unmeasured
+    assert "old" not in listing + grid
 
 
 def test_whole_programs_are_checked_and_reported(tmp_path):
