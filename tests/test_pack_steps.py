@@ -1,5 +1,7 @@
 """Steps on a packed state: their values, in frameworks and on meshes, and what they launch."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from meshes import collectives
 from test_differential_fuse import SHAPES, STEPS
 
 import jax_cwise as cwise
+from jax_cwise._core import cost
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "packing_as_on_a_gpu")
 
@@ -244,6 +247,34 @@ def test_random_program(fuse, seed, number):
     packed, value = jax.jit(fused, donate_argnums=(0,) * (number % 2))(cwise.pack(state), s)
     description = f"steps {steps} on {dtype}{shapes}, keeping {kept}, with {implementation}"
     assert_same((packed.unpack(), value), jax.jit(step)(state, s), description)
+
+
+def clipped_average(state, _):
+    old, new = state
+    scale = 1 / (1 + sum(abs(x).sum() for x in new))
+    return ([x / 2 + y * scale for x, y in zip(old, new, strict=True)], [y / y for y in new]), ()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
+def test_neighbours_are_one_job_that_leaves_the_gaps_alone(rng, monkeypatch, dtype):
+    monkeypatch.setattr(cost, "MOST_LEAVES", 4)
+    shapes = [(8,), (4, 4), (1029,), (16,), (3, 8000), (5,), (1,), (), (8,), (24,), (2, 4)]
+    state = [[jnp.asarray(rng.integers(1, 3, shape), dtype) for shape in shapes] for _ in "ab"]
+    packed, _ = cwise.jit(on_packed(clipped_average), donate_argnums=0)(cwise.pack(tuple(state)), 0)
+    assert_trees_close(packed.unpack(), jax.jit(clipped_average)(state, 0)[0], rtol=1e-2)
+    assert cwise.tree.all_finite(packed)  # In a gap, y / y would be a NaN.
+
+
+@pytest.mark.kernels
+def test_what_the_host_passes_does_not_grow_with_the_leaves():
+    def tables(count):
+        tree = [jax.ShapeDtypeStruct((16,), "f4")] * count
+        step = cwise.fuse(on_packed(clipped_average))
+        text = cuda_text(step, jax.eval_shape(cwise.pack, (tree, tree)), 0, donate_argnums=0)
+        return kernels_in(text), re.findall(r"argument_words = (\d+)", text)
+
+    assert tables(30) == tables(1100) == (["fuse"] * 3, ["32"] * 3)
 
 
 def compiled(step, state, *args, mesh=None):

@@ -56,7 +56,7 @@ def program(ops, arrays):
 
     small = [x[0, : 3 + i] for i, x in enumerate(xs * 2)]
     fused = cwise.fuse(on_packed, implementation=ops.implementation)
-    floating = [x for x in small if x.dtype != "u1"]
+    floating = [x for x in small if x.dtype != "u1"] + [floats[1][0, :size] for size in (8, 4, 7)]
     results += [cwise.pack(small * 2).unpack(), fused(cwise.pack((floating, floating))).unpack()]
 
     twins = [x[i].astype("f4") for x in floats for i in range(3)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_cwise._core import dtypes, native
-from jax_cwise._fuse.codegen import patterns, records, tiling
+from jax_cwise._fuse.codegen import patterns, records, spans, tiling
 from jax_cwise._fuse.codegen.call import Call, Leaf, Place, Twins, packs_of
 from jax_cwise._fuse.codegen.expressions import C_TYPES
 from jax_cwise._fuse.codegen.patterns import ALL_AXES, Grid, GridAxes
@@ -74,8 +74,11 @@ class Jobs:
         self._first: list[Job] = []
         self._second: list[Job] = []
 
-        shaped = [[_shape(n, twins, leaf) for leaf in twins.leaves] for n, twins in enumerate(call)]
-        every = [own for leaves in shaped for own in leaves]
+        shaped = [
+            [leaf and _shape(number, twins, leaf) for leaf in spans.join(twins)]
+            for number, twins in enumerate(call)
+        ]
+        every = [own for leaves in shaped for own in leaves if own]
         only_maps = all(own.variant.tiling.loop is Loop.MAP for own in every)
         has_folds = any(twins.program.folds for twins in call)
         block = native.kernels().reduce_threads
@@ -88,7 +91,7 @@ class Jobs:
             self.aliases.update(zip([operand], results, strict=False))
         self.passes = [jobs for jobs in (self._first, self._second) if jobs]
 
-    def _add_twins(self, number: int, twins: Twins, leaves: Sequence[_Shaped]) -> None:
+    def _add_twins(self, number: int, twins: Twins, leaves: Sequence[_Shaped | None]) -> None:
         program, count = twins.program, len(leaves)
         folded = {total.operand for total in program.folds}
         per_leaf: dict[int, Buffer] = {}
@@ -104,8 +107,11 @@ class Jobs:
         vectors = [Buffer(dtype, (0,)) for dtype in twins.vector_dtypes]
         self.vectors += vectors
 
-        rounds = _rounds_in_a_part(twins, leaves)
+        rounds = _rounds_in_a_part(twins, list(filter(None, leaves)))
         for position, own in enumerate(leaves):
+            if own is None:
+                self.leaves.append(LeafBuffers([], []))
+                continue
             buffers = _buffers_of(program, own)
             self._add_buffers(program, own.leaf, buffers)
             record = self._array_fields(program, own.leaf, buffers)

@@ -116,6 +116,7 @@ class Graph:
     outputs: list[Value]
     has_expanded_ops: bool  # Whether any op of ours has become its jnp definition.
     moves: dict[Node, Move] = dataclasses.field(default_factory=dict)
+    in_packs: frozenset[Value] = frozenset()  # The inputs and outputs that are packed leaves.
 
     def most_before(self, counts: Callable[[Node], bool]) -> dict[Node, int]:
         """For each node, the most nodes that count on any path to it."""

@@ -125,6 +125,7 @@ def _with_members(graph: Graph, setting: Setting, packs: Packs) -> tuple[Graph, 
         inputs=graph.inputs + [x.value for x in packs.unpacked],
         nodes=[node for node in graph.nodes if node not in gone],
         outputs=graph.outputs + [x.value for x in packs.packed],
+        in_packs=frozenset(x.value for x in packs.unpacked + packs.packed),
     )
     arguments = [*setting.arguments, *map(argument, packs.unpacked)]
     return opened, setting._replace(arguments=arguments, replaced={**setting.replaced, **replaced})
