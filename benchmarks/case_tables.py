@@ -42,7 +42,11 @@ def grid(results: Sequence[Result]) -> str:
 
     lines = ([f"`{row}`", *(cell(row, column) for column in columns)] for row in rows)
     spread = max(result.spread() for result in results)
-    key = f"A cell is *our {results[0].unit}: {' / '.join(peers)}*."
+    unit, against = results[0].unit, " / ".join(peers)
+    if unit == "MB":
+        key = f"A cell has our MB, and then those of {against}."
+    else:
+        key = f"A cell has our time in {unit}, and then our speed against {against}."
     key += f" Spreads reach {spread:.0%}." if spread else ""
     return f"{key}\n\n{table(['Case', *columns], lines)}"
 

@@ -30,13 +30,17 @@ def _report_programs(stored: Any, docs: pathlib.Path) -> None:
     program_tables.draw(results, stored["device"], docs / "speed.png")
 
 
-def _report_cases(stored: Any, docs: pathlib.Path) -> None:
-    results = [Result(**fields) for fields in stored["results"]]
+def _report_cases(runs: list[Any], docs: pathlib.Path) -> None:
+    """Where several runs have a case, the last one counts."""
+    results = {own["name"]: Result(**own) for stored in runs for own in stored["results"]}
+    settings = {own["name"]: _setting(stored) for stored in runs for own in stored["results"]}
 
     def section(kind: str, pattern: str) -> str | None:
-        if not (own := [result for result in results if re.search(pattern, result.name)]):
+        if not (names := [name for name in results if re.search(pattern, name)]):
             return None
-        return _setting(stored) if kind == "setting" else getattr(case_tables, kind)(own)
+        if kind == "setting":
+            return " ".join(dict.fromkeys(settings[name] for name in names))
+        return getattr(case_tables, kind)([results[name] for name in names])
 
     pages.rewrite(docs / "performance-of-ops.md", section)
 
@@ -46,10 +50,12 @@ def main() -> None:
     parser.add_argument("json", type=pathlib.Path, nargs="+", help="what --json wrote")
     parser.add_argument("--docs", type=pathlib.Path, default=DOCS, help="the folder to write in")
     options = parser.parse_args()
-    for file in options.json:
-        stored = json.loads(file.read_text())
-        report = _report_programs if isinstance(stored["results"], dict) else _report_cases
-        report(stored, options.docs)
+    runs = [json.loads(file.read_text()) for file in options.json]
+    for stored in runs:
+        if isinstance(stored["results"], dict):
+            _report_programs(stored, options.docs)
+    if of_cases := [stored for stored in runs if isinstance(stored["results"], list)]:
+        _report_cases(of_cases, options.docs)
 
 
 if __name__ == "__main__":
