@@ -1,4 +1,4 @@
-"""Times jax_cwise beside plain JAX, PyTorch and a copy. docs/performance.md gives the method."""
+"""Times updates, trees and ops beside their peers. docs/performance-of-ops.md gives the method."""
 
 import argparse
 import dataclasses
