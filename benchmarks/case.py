@@ -40,6 +40,10 @@ class Case:
     steps: int = 200
     gauge: Gauge = Gauge.LOOP
 
+    @property
+    def contenders(self) -> dict[str, Step]:
+        return {"ours": self.ours, **self.peers}
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -96,13 +100,13 @@ def _samples(case: Case, *inputs: Any) -> list[jax.Array]:
         flat = (jax.random.key_data(x) if is_key else x).ravel()
         return jnp.concatenate([flat[:1000], flat[-1000:]]).astype(jnp.float32)
 
-    results = [jax.tree.leaves(step(*inputs)) for step in [case.ours, *case.peers.values()][:2]]
+    results = [jax.tree.leaves(step(*inputs)) for step in list(case.contenders.values())[:2]]
     return [jnp.concatenate([ends(x) for x in leaves[:2] + leaves[-2:]]) for leaves in results]
 
 
 def _jitted(case: Case) -> dict[str, Any]:
-    steps = {"ours": case.ours, **case.peers}
-    return {name: jax.jit(step, donate_argnums=range(case.carried)) for name, step in steps.items()}
+    jit = functools.partial(jax.jit, donate_argnums=range(case.carried))
+    return {name: jit(step) for name, step in case.contenders.items()}
 
 
 def _measure_compilation(case: Case, inputs: Sequence[Any]) -> Result:
@@ -137,7 +141,7 @@ def prepare(case: Case) -> Callable[[], Result]:
         name: timing.eager_timer(step, inputs, case.steps)
         if case.gauge is Gauge.EAGER
         else timing.loop_timer(step, inputs, case.steps, case.carried)
-        for name, step in {"ours": case.ours, **case.peers}.items()
+        for name, step in case.contenders.items()
     }
     if case.gauge is Gauge.LOOP and jax.default_backend() == "gpu":
         name, step = next(iter(case.peers.items()))

@@ -4,7 +4,7 @@ import pathlib
 import re
 from collections.abc import Callable, Iterable
 
-# Such as <!-- report.py: list ^tree/ -->, and all up to <!-- end -->.
+# Such as <!-- report.py: listing ^tree/ -->, and all up to <!-- end -->.
 _SECTION = re.compile(r"(?s)(<!-- report\.py: (\w+) ?([^\n]*?) -->\n).*?(<!-- end -->)")
 
 

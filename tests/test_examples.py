@@ -16,14 +16,14 @@ EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 @pytest.mark.parametrize(
     "name, says",
     [
-        ("demo", "kernel 1: "),
-        ("mixed_precision", "match plain JAX"),
-        ("auto_reset", "match plain JAX"),
+        ("demo", ["limit: fitted", "kernel 1: "]),
+        ("mixed_precision", ["match plain JAX"]),
+        ("auto_reset", ["match plain JAX"]),
     ],
 )
 def test_example(name, says):
     run = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True)
-    assert run.returncode == 0 and says in run.stdout, run.stdout + run.stderr
+    assert run.returncode == 0 and all(x in run.stdout for x in says), run.stdout + run.stderr
 
 
 def test_two_processes_match_one():

@@ -51,6 +51,11 @@ def promote(function: str, **arguments: Any) -> list[Array]:
     return [dtypes.convert(array, dtype, weak=weak) for array in arrays]
 
 
+def exact_text(constant: Any) -> str:
+    """In a cache's key, this tells apart scalars that compare equal, such as 0, 0.0 and -0.0."""
+    return repr(constant) if np.isscalar(constant) else ""
+
+
 def check_fits(function: str, argument: str, value: int, dtype: np.dtype) -> None:
     """Rejects a Python int that JAX would silently wrap around."""
     limits = jnp.iinfo(dtype)

@@ -21,7 +21,7 @@ from jax_cwise._ops.pack import Slots
 class Constant:
     """A leaf that is no array. It need not be hashable."""
 
-    text: str  # It tells apart values that compare equal, such as 0, 0.0 and -0.0.
+    text: str  # See `arguments.exact_text`.
     value: Any = dataclasses.field(hash=False)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cwise._core import compat, frameworks, sharding
+from jax_cwise._core import arguments, compat, frameworks, sharding
 from jax_cwise._ops import pack as primitives
 from jax_cwise._tree import layout as layouts
 from jax_cwise._tree.layout import Constant, Layout
@@ -120,7 +120,7 @@ def _arrays_and_constants(tree: Any) -> Iterator[Any]:
             elif type(x) in numbers:
                 yield jnp.asarray(x)
             else:
-                yield Constant(repr(x) if np.isscalar(x) else "", x)
+                yield Constant(arguments.exact_text(x), x)
 
 
 def _own_copy(x: Any) -> Any:

@@ -86,7 +86,8 @@ def _layout(launches: Launches, buffers: Sequence[Buffer]) -> dict[str, Any]:
         own = [*leaf.operands, *leaf.results]
         counts.update({x: -numbers[own[0]] for x in own if not isinstance(counts[x], int)})
     sizes = [(launch.blocks, len(launch.table.words)) for launch in launches.launches]
-    leaves = [(len(x.operands), len(x.results)) for x in launches.jobs.leaves if any(x)]
+    with_buffers = (leaf for leaf in launches.jobs.leaves if leaf.operands or leaf.results)
+    leaves = [(len(leaf.operands), len(leaf.results)) for leaf in with_buffers]
     return dict(
         words=np.array([word for table in tables for word in table.words], np.uint64).tobytes(),
         patches=np.array(patches, np.int32).tobytes(),

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jax_cwise._core.arguments import exact_text
+
 _ARRAYS = (Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
@@ -18,7 +20,7 @@ class Frame:
     """A pytree without its arrays. It passes through `jit` as part of the cache's key."""
 
     structure: Any
-    # None for an array. The text tells apart values that compare equal, such as 0, 0.0 and -0.0.
+    # None for an array, and otherwise the leaf with its `exact_text`.
     others: tuple[tuple[Any, str] | None, ...]
 
     def fill(self, arrays: Iterable[Any]) -> Any:
@@ -60,5 +62,5 @@ def split_result(result: Any, arguments: Frame) -> tuple[Frame, list[Any]]:
 
 def _split(leaves: list[Any], structure: Any, are_arrays: list[bool]) -> tuple[Frame, list[Any]]:
     pairs = list(zip(leaves, are_arrays, strict=True))
-    others = (None if is_array else (x, repr(x) if np.isscalar(x) else "") for x, is_array in pairs)
+    others = (None if is_array else (x, exact_text(x)) for x, is_array in pairs)
     return Frame(structure, tuple(others)), [x for x, is_array in pairs if is_array]

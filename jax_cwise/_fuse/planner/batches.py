@@ -51,9 +51,8 @@ def split(stages: list[Stage], graph: Graph, placement: Placement, is_forced: bo
         elif batch is not None and gains[batch] < 0 and not is_forced:
             result += [Xla(region.nodes, TOO_LARGE) for region in part.regions]
         elif all(graph.in_packs.issuperset(x.arrays + x.outputs) for x in part.regions):
-            result.append(
-                part
-            )  # XLA sees only the packs, so the number of leaves costs it nothing.
+            # XLA sees only the packs, so the number of leaves costs it nothing.
+            result.append(part)
         else:
             result += [_part_of(part, own) for own in cost.for_each_call(range(len(part.regions)))]
     return result

@@ -83,17 +83,14 @@ def connected(nodes: Sequence[Node]) -> list[list[Node]]:
             touching[value].append(node)
     ties = {v: n for v, n in touching.items() if v.node in own or len(n) <= _MOST_READERS}
 
+    def neighbours(node: Node) -> list[Node]:
+        return [other for value in _elements_touched(node) for other in ties.pop(value, ())]
+
     components = []
     for start in nodes:
         if start in own:
-            own.remove(start)
-            component = [start]
-            for node in component:  # It grows as we go.
-                for value in _elements_touched(node):
-                    found = [other for other in ties.pop(value, ()) if other in own]
-                    own.difference_update(found)
-                    component += found
-            components.append(component)
+            components.append(reachable([start], neighbours))
+            own.difference_update(components[-1])
     return components
 
 
