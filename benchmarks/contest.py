@@ -1,4 +1,4 @@
-"""One whole program, under each way of compiling it. docs/performance.md gives the method."""
+"""A whole program's steps, under each way of compiling it. docs/performance.md gives the method."""
 
 import dataclasses
 import functools
@@ -6,19 +6,14 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 import timing
-from programs import NOTHING_TO_GAIN, PROGRAMS, TRAINING, UPDATES
-from timing import CONCURRENT, FLAGGED
+from contenders import FRAMEWORK, PACKED, PLAIN, compile_afresh, fresh_arguments, labels_for
+from programs import PROGRAMS
 
-import jax_cwise as cwise
-
-PLAIN, OURS, BY_HAND = "jax.jit", "cwise.jit", "fuse by hand"
-PACKED, FRAMEWORK = "packed", "its own jit"
 CALLS = 10  # Between waits.
 LEAST_TURNS = 5
 # With this many turns, all within this spread, more would change no figure.
@@ -32,7 +27,6 @@ class Figures:
     temporary_bytes: int
     peak_bytes: int
     walls: list[float] = dataclasses.field(default_factory=list)
-    first_call: float = 0
     busy: float = 0
     launches: int = 0
 
@@ -56,23 +50,9 @@ class Contest:
 
     def __init__(self, name: str, tiny: bool) -> None:
         self._name, self._program = name, PROGRAMS[name](tiny)
-        plain = self._program.make_step(lambda update: update)
-        self._makers: dict[str, Callable[..., Any]] = {}
-        if jax.default_backend() == "gpu" and name not in UPDATES:
-            for label, jit in (PLAIN, jax.jit), (OURS, cwise.jit):
-                self._makers[label + FLAGGED] = functools.partial(
-                    jit, plain, compiler_options=CONCURRENT
-                )
-        if name in TRAINING:
-            by_hand = self._program.make_step(functools.partial(cwise.fuse, reuse=(0, 1)))
-            self._makers[BY_HAND] = functools.partial(jax.jit, by_hand)
-        self._makers[PLAIN] = functools.partial(jax.jit, plain)
-        self._makers[OURS] = functools.partial(cwise.jit, plain)
-        self._makers[PACKED] = functools.partial(cwise.jit, _on_a_packed_state(plain))
-
         self._steps, self._figures = {}, {}
-        for label in self._makers:
-            _, self._steps[label] = self._compile(label)
+        for label in labels_for(name):
+            _, self._steps[label] = compile_afresh(self._program, label)
             self._figures[label] = Figures(*_memory_of(self._steps[label]))
         self._arguments: dict[str, Any] = {}
         if self._program.in_its_framework is not None:
@@ -100,16 +80,7 @@ class Contest:
             _, events = timing.gpu_events(functools.partial(self._take_steps, label, 1))
             self._figures[label].launches = len(events)
             self._figures[label].busy = timing.busy_nanoseconds(events) / 1e6
-        self._time_first_calls()
         return self._figures
-
-    def _time_first_calls(self) -> None:
-        """Compiles again, since the first compilations shared the cores with other programs'."""
-        labels = PLAIN, OURS, PACKED
-        count = 2 if self._name in NOTHING_TO_GAIN else 1  # These are quick, and so vary most.
-        turns = [{label: self._compile(label)[0] for label in labels} for _ in range(count)]
-        for label in labels:
-            self._figures[label].first_call = 1e3 * min(turn[label] for turn in turns)
 
     def _is_steady(self) -> bool:
         return all(own.spread < STEADY_SPREAD for own in self._figures.values())
@@ -121,21 +92,11 @@ class Contest:
         self._arguments[_kind_of_state(label)] = state, batch
         return jax.block_until_ready((state, value))[1]
 
-    def _compile(self, label: str) -> tuple[float, Any]:
-        args = jax.eval_shape(functools.partial(self._fresh_arguments, label))
-        return timing.first_call(self._makers[label](donate_argnums=0), args)
-
-    def _fresh_arguments(self, label: str) -> tuple[Any, Any]:
-        state, batch = self._program.state, self._program.batch
-        if label == PACKED:
-            return cwise.pack(state), cwise.pack(batch) if self._program.packs_batch else batch
-        return jax.device_put(state, may_alias=False), batch
-
     def _check_agreement(self) -> None:
         values = {}
         for label in self._steps:
             if label != FRAMEWORK:
-                self._arguments[_kind_of_state(label)] = self._fresh_arguments(label)
+                self._arguments[_kind_of_state(label)] = fresh_arguments(self._program, label)
             values[label] = float(self._take_steps(label, 2))
         for label, value in values.items():
             message = f"{self._name}: {label} disagrees with {PLAIN}"
@@ -145,16 +106,6 @@ class Contest:
 def _kind_of_state(label: str) -> str:
     """Contenders of one kind hand one state round, which saves memory."""
     return label if label in (PACKED, FRAMEWORK) else PLAIN
-
-
-def _on_a_packed_state(step: Callable[..., Any]) -> Callable[..., Any]:
-    def packed_step(state: Any, batch: Any) -> Any:
-        state, value = step(
-            state.unpack(), batch.unpack() if isinstance(batch, cwise.Packed) else batch
-        )
-        return cwise.pack(state), value
-
-    return packed_step
 
 
 def _memory_of(compiled: Any) -> tuple[int, int]:

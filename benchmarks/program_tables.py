@@ -1,23 +1,21 @@
 """The tables and the chart of whole programs."""
 
+import itertools
 import pathlib
 from collections.abc import Callable, Mapping
 
 import chart
 import targets
-from contest import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, Figures
+from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
+from contest import Figures
+from first_calls import LABELS, Seconds
 from pages import table
 from programs import UPDATES
 from timing import FLAGGED
 
 Results = Mapping[str, dict[str, Figures]]
 
-_FIGURES = {
-    "speed": "speed",
-    "busy": "GPU's busy time",
-    "first_call": "first call",
-    "peak_bytes": "peak memory",
-}
+_FIGURES = {"speed": "speed", "busy": "GPU's busy time", "peak_bytes": "peak memory"}
 _CHARTED = OURS, PACKED, PLAIN + FLAGGED
 
 
@@ -42,7 +40,6 @@ def costs(results: Results) -> str:
     columns: dict[str, Callable[[Figures], str]] = {
         "GPU busy, ms": lambda own: f"{own.busy:.2f}",
         "Launches": lambda own: str(own.launches),
-        "First call, s": lambda own: f"{own.first_call / 1e3:.1f}",
         "Temporary MB": lambda own: f"{own.temporary_bytes / 1e6:.0f}",
     }
 
@@ -65,6 +62,25 @@ def misses(results: Results) -> str:
         for miss in targets.missed(name, own)
     )
     return table(["Program", "Ratio", "Measured", "Target"], rows)
+
+
+def first_calls(results: Mapping[str, Seconds]) -> str:
+    """Bold marks a missed target, which follows in brackets."""
+    pairs = list(itertools.pairwise(LABELS))
+
+    def ratio(name: str, peer: str, contender: str) -> str:
+        measured = results[name][contender] / results[name][peer]
+        limit = targets.first_call_limits(name).get(contender)
+        return (
+            f"**{measured:.3f}** ({limit:.2f})" if limit and measured > limit else f"{measured:.2f}"
+        )
+
+    def row(name: str) -> list[str]:
+        seconds = [f"{results[name][label]:.2f}" for label in LABELS]
+        return [f"`{name}`", *seconds, *(ratio(name, *pair) for pair in pairs)]
+
+    ratios = [f"{contender} over {peer}" for peer, contender in pairs]
+    return table(["Program", *(f"{label}, s" for label in LABELS), *ratios], map(row, results))
 
 
 def draw(results: Results, device: str, file: pathlib.Path) -> None:

@@ -23,19 +23,31 @@ def _setting(stored: Any) -> str:
     return f"Measured on {stored['date']}: {stored['device']}, JAX {stored['jax']}."
 
 
-def _report_programs(runs: list[Any], docs: pathlib.Path) -> None:
-    measured = {name: own for stored in runs for name, own in stored["results"].items()}
+def _settings(runs: list[Any]) -> str:
+    return " ".join(dict.fromkeys(map(_setting, runs)))
+
+
+def _by_program(runs: list[Any], key: str) -> dict[str, Any]:
+    measured = {name: own for stored in runs for name, own in stored[key].items()}
+    return {name: measured[name] for name in PROGRAMS if name in measured}
+
+
+def _report_steps(runs: list[Any], docs: pathlib.Path) -> None:
     results = {
-        name: {label: Figures(**fields) for label, fields in measured[name].items()}
-        for name in PROGRAMS
-        if name in measured
+        name: {label: Figures(**fields) for label, fields in own.items()}
+        for name, own in _by_program(runs, "results").items()
     }
     tables = program_tables.speeds, program_tables.costs, program_tables.misses
-    setting = " ".join(dict.fromkeys(map(_setting, runs)))
-    sections = {"setting": setting, **{x.__name__: x(results) for x in tables}}
-    pages.rewrite(docs / "performance.md", lambda kind, _: sections[kind])
+    sections = {"setting": _settings(runs), **{x.__name__: x(results) for x in tables}}
+    pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
     devices = " and ".join(dict.fromkeys(stored["device"] for stored in runs))
     program_tables.draw(results, devices, docs / "speed.png")
+
+
+def _report_first_calls(runs: list[Any], docs: pathlib.Path) -> None:
+    table = program_tables.first_calls(_by_program(runs, "first_calls"))
+    sections = {"first_calls": f"{_settings(runs)}\n\n{table}"}
+    pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
 
 
 def _report_cases(runs: list[Any], docs: pathlib.Path) -> None:
@@ -58,9 +70,11 @@ def main() -> None:
     parser.add_argument("--docs", type=pathlib.Path, default=DOCS, help="the folder to write in")
     options = parser.parse_args()
     runs = [json.loads(file.read_text()) for file in options.json]
-    if of_programs := [stored for stored in runs if isinstance(stored["results"], dict)]:
-        _report_programs(of_programs, options.docs)
-    if of_cases := [stored for stored in runs if isinstance(stored["results"], list)]:
+    if of_steps := [stored for stored in runs if isinstance(stored.get("results"), dict)]:
+        _report_steps(of_steps, options.docs)
+    if of_first_calls := [stored for stored in runs if "first_calls" in stored]:
+        _report_first_calls(of_first_calls, options.docs)
+    if of_cases := [stored for stored in runs if isinstance(stored.get("results"), list)]:
         _report_cases(of_cases, options.docs)
 
 

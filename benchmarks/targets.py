@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from contest import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, Figures
+from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
+from contest import Figures
 from programs import NOTHING_TO_GAIN
 from timing import FLAGGED
 
@@ -53,8 +54,6 @@ def _all_for(name: str) -> Iterator[Target]:
     yield Target("speed", OURS, BY_HAND, 0.99)
     if name in _SCANS:
         yield Target("speed", OURS + FLAGGED, PLAIN + FLAGGED, 1.0)
-    if name in NOTHING_TO_GAIN or name in _TRANSFORMERS:
-        yield Target("first_call", OURS, PLAIN, 1.15 if name in NOTHING_TO_GAIN else 0.7)
 
     if name in _PACKED_SPEEDS:
         yield Target("speed", PACKED, PLAIN, _PACKED_SPEEDS[name])
@@ -62,8 +61,15 @@ def _all_for(name: str) -> Iterator[Target]:
         yield Target("busy", PACKED, PLAIN, 1 / 1.3)
     yield Target("speed", PACKED, FRAMEWORK, 3.0)
     yield Target("speed", PACKED, OURS, 0.99)
-    yield Target("first_call", PACKED, OURS, 1.1)
     yield Target("peak_bytes", PACKED, OURS, 1.1)
+
+
+def first_call_limits(name: str) -> dict[str, float]:
+    """The most that `cwise.jit` may take over `jax.jit`, and packed over `cwise.jit`."""
+    limits = {PACKED: 1.1}
+    if name in NOTHING_TO_GAIN or name in _TRANSFORMERS:
+        limits[OURS] = 1.15 if name in NOTHING_TO_GAIN else 0.7
+    return limits
 
 
 def missed(name: str, figures: dict[str, Figures]) -> list[Target]:

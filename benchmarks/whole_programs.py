@@ -7,9 +7,13 @@ import json
 import pathlib
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import first_calls
+import program_tables
 import targets
-from contest import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, Contest, Figures
+from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
+from contest import Contest, Figures
 from programs import PROGRAMS
 from timing import FLAGGED
 from workers import Crew
@@ -20,13 +24,12 @@ def _prepare(name: str, tiny: bool, seconds: float) -> Callable[[], dict[str, Fi
 
 
 def describe(name: str, figures: dict[str, Figures]) -> Iterator[str]:
-    yield f"{name:18}      ms  speed  spread  busy ms  launches  first call s  temporary MB"
+    yield f"{name:18}      ms  speed  spread  busy ms  launches  temporary MB"
     for label in PLAIN, OURS, PACKED, BY_HAND, PLAIN + FLAGGED, OURS + FLAGGED, FRAMEWORK:
         if own := figures.get(label):
-            first_call = f"{own.first_call / 1e3:.2f}" if own.first_call else ""
             yield (
                 f"  {label:16}{own.wall:8.3f}{own.speed_against(figures[PLAIN]):7.3f}"
-                f"{own.spread:8.0%}{own.busy:9.3f}{own.launches:10}{first_call:>14}"
+                f"{own.spread:8.0%}{own.busy:9.3f}{own.launches:10}"
                 f"{own.temporary_bytes / 1e6:14.1f}"
             )
     for miss in targets.missed(name, figures):
@@ -36,23 +39,45 @@ def describe(name: str, figures: dict[str, Figures]) -> Iterator[str]:
         )
 
 
+def _time_steps(crew: Crew, names: list[str], tiny: bool, seconds: float) -> Iterator[Any]:
+    """After each program, what there is to store."""
+    results = {}
+    jobs = {name: functools.partial(_prepare, name, tiny, seconds) for name in names}
+    for name, figures in crew.run(jobs):
+        print(*describe(name, figures), sep="\n", flush=True)
+        results[name] = {label: dataclasses.asdict(own) for label, own in figures.items()}
+        yield {"results": results}
+
+
+def _time_first_calls(crew: Crew, names: list[str], tiny: bool) -> Iterator[Any]:
+    results = {}
+    jobs = {name: functools.partial(first_calls.prepare, name, tiny) for name in names}
+    for name, seconds in crew.run(jobs):
+        results[name] = seconds
+        print(f"[{len(results)}/{len(names)}] {name}", flush=True)
+        yield {"first_calls": results}
+    print(program_tables.first_calls(results))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--tiny", action="store_true", help="shrink the programs, for a CPU")
     parser.add_argument("--seconds", type=float, default=12, help="the longest to time a program")
+    parser.add_argument("--first-calls", action="store_true", help="time compiling, and no steps")
     parser.add_argument("--json", type=pathlib.Path, help="write every figure to this file")
     options = parser.parse_args()
     if not (names := [name for name in PROGRAMS if re.search(options.filter, name)]):
         parser.error(f"no program matches {options.filter!r}; there are {', '.join(PROGRAMS)}")
 
-    crew, results = Crew(), {}
-    jobs = {x: functools.partial(_prepare, x, options.tiny, options.seconds) for x in names}
-    for name, figures in crew.run(jobs):
-        print(*describe(name, figures), sep="\n", flush=True)
-        results[name] = {label: dataclasses.asdict(own) for label, own in figures.items()}
+    crew = Crew()
+    if options.first_calls:
+        progress = _time_first_calls(crew, names, options.tiny)
+    else:
+        progress = _time_steps(crew, names, options.tiny, options.seconds)
+    for measured in progress:
         if options.json:
-            options.json.write_text(json.dumps({**crew.setting, "results": results}))
+            options.json.write_text(json.dumps({**crew.setting, **measured}))
     crew.exit_if_any_failed()
 
 

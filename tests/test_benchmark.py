@@ -70,6 +70,29 @@ def test_whole_programs_are_checked_and_reported(tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_first_calls_have_a_table_of_their_own(tmp_path):
+    file = tmp_path / "results.json"
+    script = PROGRAM.with_name("whole_programs.py")
+    command = [sys.executable, script, "^ode", "--tiny", "--first-calls", "--json", file]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0 and "| `ode` |" in run.stdout, run.stdout + run.stderr
+    stored = json.loads(file.read_text())
+    seconds = stored["first_calls"]["ode"]
+    assert list(seconds) == ["jax.jit", "cwise.jit", "packed"] and min(seconds.values()) > 0
+
+    second = tmp_path / "second.json"
+    known = {"small-gpt": {"jax.jit": 10, "cwise.jit": 8, "packed": 8.4}}
+    second.write_text(json.dumps({**stored, "first_calls": known}))
+    page = tmp_path / "performance.md"
+    sections = "speeds", "first_calls"
+    page.write_text("".join(f"<!-- report.py: {x} -->\nold\n<!-- end -->\n" for x in sections))
+    command = [sys.executable, PROGRAM.with_name("report.py"), file, second, "--docs", tmp_path]
+    subprocess.run(command, check=True)
+    speeds, first_calls, _ = page.read_text().split("<!-- end -->")
+    assert "old" in speeds and "old" not in first_calls and "| `ode` |" in first_calls
+    assert "| `small-gpt` | 10.00 | 8.00 | 8.40 | **0.800** (0.70) | 1.05 |" in first_calls
+
+
 def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standard_promotion):
     monkeypatch.syspath_prepend(PROGRAM.parent)
     from programs import PROGRAMS
