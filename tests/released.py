@@ -1,6 +1,6 @@
 """Programs that between them call every released FFI target, and their stored exports.
 
-Run as a script, with the released package installed, this writes the archive.
+Run as a script, with a released package installed, this writes that release's archive.
 """
 
 import itertools
@@ -14,7 +14,10 @@ import numpy as np
 from helpers import GRAD_OPS, Bound, random
 from jax import export
 
-ARCHIVE = pathlib.Path(__file__).parent / "data" / "exports_v1.zip"
+import jax_cwise as cwise
+
+DATA = pathlib.Path(__file__).parent / "data"
+STATIC_SHAPE = (12, 3001)
 
 
 def arrays(ops, x, y):
@@ -45,11 +48,35 @@ def fused(ops, x, y):
     return ops.fuse(f, reuse="tree")([x + 1, y[0], y.T], y[0, 0])
 
 
-PROGRAMS = {f.__name__: f for f in (arrays, trees, gradients, fused)}
+def patterned(ops, x, y):
+    """Broadcasts, totals over some axes, rows of a history, and a kernel for scalars."""
+
+    def f(tree, row):
+        norm = jnp.sqrt(sum(jnp.sum(z * z) for z in tree))
+        centred = [z / norm - z.mean(0) * z.max(1, keepdims=True) for z in tree]
+        return centred, [z.at[row].set(2 * z[row - 1]) for z in tree]
+
+    return ops.fuse(f)([x, y, x[:5, :7]], (y[0, 0] > 0).astype("i4") + 1)
+
+
+def packed(ops, x, y):
+    def f(state):
+        return cwise.pack([z / 2 + z.max() for z in state.unpack()])
+
+    leaves = [z[i, : 3 + 100 * i] for z in (x, y) for i in range(4)]
+    return ops.fuse(f, reuse="state")(cwise.pack(leaves)).unpack()
+
+
+OF_ANY_SHAPE = {f.__name__: f for f in (arrays, trees, gradients, fused)}
+PROGRAMS = OF_ANY_SHAPE | {f.__name__: f for f in (patterned, packed)}
 
 
 def program(name, implementation):
     return jax.jit(lambda x, y: jax.tree.leaves(PROGRAMS[name](Bound(implementation), x, y)))
+
+
+def shapes_for(name):
+    return [(5, 3), (3, 40_001)] if name in OF_ANY_SHAPE else [STATIC_SHAPE]
 
 
 def arguments(shape):
@@ -61,7 +88,7 @@ def targets_in(exported):
 
 
 def write_archive():
-    from jax_cwise._core import native
+    from jax_cwise._core import cost, native
     from jax_cwise._fuse.codegen import nvrtc
 
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Or it holds this machine's paths.
@@ -74,13 +101,16 @@ def write_archive():
         return image
 
     nvrtc.compile_source = keep
+    cost.most_bytes_to_pack = lambda: cost.MOST_PACKED_BYTES
     allow = export.DisabledSafetyCheck
     checks = [allow.custom_call(native.target_name(op)) for op in native.kernels().handlers]
-    x = jax.ShapeDtypeStruct(export.symbolic_shape("rows, cols"), "f4")
     for name in PROGRAMS:
+        shape = export.symbolic_shape("rows, cols") if name in OF_ANY_SHAPE else STATIC_SHAPE
+        x = jax.ShapeDtypeStruct(shape, "f4")
         exporter = export.export(program(name, "cuda"), platforms=["cuda"], disabled_checks=checks)
         files[f"{name}.jaxexport"] = bytes(exporter(x, x).serialize())
-    with zipfile.ZipFile(ARCHIVE, "w", zipfile.ZIP_DEFLATED) as archive:
+    path = DATA / f"exports_{cwise.__version__}.zip"
+    with zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
 

@@ -13,38 +13,54 @@ from jax import export
 
 import jax_cwise as cwise
 
-ARCHIVE = zipfile.Path(released.ARCHIVE)
 TARGETS = (
     "all_finite clip clip_tangent dot fuse l2_loss norm over_norm product reciprocal "
     "reciprocal_grad rsqrt_grad scale select sigmoid_grad sqrt_grad sum tanh_grad"
 )
+EXPORTED = {"0.1.0": released.OF_ANY_SHAPE, "0.2.0": released.PROGRAMS}
 
 
-def load(name):
-    return export.deserialize(bytearray((ARCHIVE / f"{name}.jaxexport").read_bytes()))
+def archive_of(version):
+    return zipfile.Path(released.DATA / f"exports_{version}.zip")
 
 
-def in_the_emulator(exported):
+def load(version, name):
+    stored = (archive_of(version) / f"{name}.jaxexport").read_bytes()
+    return export.deserialize(bytearray(stored))
+
+
+def in_the_emulator(exported, archive):
     import emulator
 
-    headers = {file.name: file.read_text() for file in (ARCHIVE / "headers").iterdir()}
-    for file in (ARCHIVE / "generated").iterdir():
+    headers = {file.name: file.read_text() for file in (archive / "headers").iterdir()}
+    for file in (archive / "generated").iterdir():
         if file.suffix == ".ptx":
             source = (file.parent / f"{file.stem}.cu").read_text()
             emulator.substitute_image(file.read_bytes(), source, headers)
     return dataclasses.replace(exported, platforms=("cpu",))
 
 
-def test_the_stored_programs_cover_every_released_target():
-    found = set().union(*(released.targets_in(load(name)) for name in released.PROGRAMS))
+@pytest.mark.parametrize("version", EXPORTED)
+def test_the_stored_programs_cover_every_released_target(version):
+    found = set().union(*(released.targets_in(load(version, name)) for name in EXPORTED[version]))
     assert found == {f"jax_cwise_{name}_v1" for name in TARGETS.split()}
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", [(5, 3), (3, 40_001)], ids=str)
-@pytest.mark.parametrize("name", released.PROGRAMS)
-def test_a_stored_program_runs(standard_promotion, name, shape):
-    exported = load(name) if jax.default_backend() == "gpu" else in_the_emulator(load(name))
+@pytest.mark.parametrize(
+    "version, name, shape",
+    [
+        (version, name, shape)
+        for version, names in EXPORTED.items()
+        for name in names
+        for shape in released.shapes_for(name)
+    ],
+    ids=str,
+)
+def test_a_stored_program_runs(standard_promotion, version, name, shape):
+    exported = load(version, name)
+    if jax.default_backend() != "gpu":
+        exported = in_the_emulator(exported, archive_of(version))
     args = released.arguments(shape)
     actual, expected = exported.call(*args), released.program(name, "xla")(*args)
     for a, b in zip(actual, expected, strict=True):
