@@ -1,14 +1,19 @@
 """How generated source becomes code in a lowered program. None of this needs a GPU."""
 
+import concurrent.futures
+import dataclasses
 import re
+import resource
 import subprocess
 import sys
 import threading
+import uuid
 
 import emulator
 import jax
 import jax.numpy as jnp
 import meshes
+import numpy as np
 import pytest
 from helpers import cuda_text, double, kernels_in
 from jax import lax
@@ -103,6 +108,42 @@ def test_each_kind_of_card_gets_its_own_machine_code(monkeypatch):
     text = cuda_text(cwise.fuse(lambda tree: [3 * x for x in tree]), TREE)
     assert re.findall(r'(image\w*) = "\\7FELF', text) == ["image", "image_90"]
     assert "awaits = false" in text
+
+
+def exported_double():
+    allowed = jax.export.DisabledSafetyCheck.custom_call("jax_cwise_fuse_v1")
+    jitted = cwise.jit(lambda tree: double(tree), implementation="cuda")
+    return jax.export.export(jitted, platforms=["cuda"], disabled_checks=[allowed])(TREE)
+
+
+def test_an_export_has_ptx_and_machine_code_for_this_machines_cards(monkeypatch):
+    monkeypatch.setattr(native, "capability", lambda _: 90)
+    images = re.findall(r'(image\w*) = "(\\7FELF|//)', exported_double().mlir_module())
+    assert images == [("image", "//"), ("image_90", "\\7FELF")]
+
+
+@pytest.mark.gpu
+def test_an_export_runs_where_it_was_written():
+    leaves = [jnp.ones(x.shape) for x in TREE]
+    assert exported_double().call(leaves)[0][0, 0] == 2
+
+
+def test_ptx_that_the_driver_rejects_gets_an_error_with_the_remedy(kernel_calls, monkeypatch):
+    monkeypatch.setattr(native, "capability", lambda _: None)
+    exported = dataclasses.replace(exported_double(), platforms=("cpu",))
+    leaves = jax.device_put([np.ones(x.shape, "f4") for x in TREE], jax.devices("cpu")[0])
+    with pytest.raises(Exception, match=r"newer NVRTC .* Update the driver, or export"):
+        jax.block_until_ready(exported.call(leaves))
+
+
+def test_nvrtc_leaves_the_stack_limit_alone():
+    source = "".join(f"__global__ void f{i}(float* x) {{ *x = tanf(*x); }}" for i in range(30))
+    limits = {resource.getrlimit(resource.RLIMIT_STACK)}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        compiling = pool.submit(nvrtc.compile_source, f"{source} // {uuid.uuid4()}", 90)
+        while not compiling.done():
+            limits.add(resource.getrlimit(resource.RLIMIT_STACK))
+    assert compiling.result().code and len(limits) == 1
 
 
 def test_the_handler_picks_its_own_cards_code(kernel_calls, monkeypatch):

@@ -113,8 +113,16 @@ def _why_driver_is_too_old() -> str | None:
 
 def _why_not_built_for(gpu: int) -> str | None:
     architectures = kernels().architectures
-    if any(_covers(entry, gpu) for entry in architectures.split()):
+    built, driver = kernels().cuda_version, kernels().driver_version()
+    takes_ptx = driver == 0 or driver >= built  # A driver rejects the PTX of a newer toolkit.
+    if any(_covers(entry, gpu, takes_ptx) for entry in architectures.split()):
         return None
+    if any(_covers(entry, gpu, takes_ptx=True) for entry in architectures.split()):
+        return (
+            f"its kernels have only PTX for this GPU's architecture {gpu}, from CUDA "
+            f"{cuda_release(built)}, and the driver supports only {cuda_release(driver)}. Update "
+            f"the driver, or reinstall jax_cwise with CUDAARCHS={gpu}."
+        )
     if gpu < OLDEST_CAPABILITY:
         return (
             f"its kernels need architecture {OLDEST_CAPABILITY} or later, and this GPU's is {gpu}. "
@@ -126,12 +134,12 @@ def _why_not_built_for(gpu: int) -> str | None:
     )
 
 
-def _covers(architecture: str, gpu: int) -> bool:
+def _covers(architecture: str, gpu: int, takes_ptx: bool) -> bool:
     """Whether code for an entry of CMAKE_CUDA_ARCHITECTURES runs on a GPU."""
     if not (match := re.fullmatch(r"(\d+)([af]?)(-real|-virtual)?", architecture)):
         return True  # "native" or "all", which we cannot judge.
     built, suffix, kind = int(match[1]), match[2], match[3]
-    if suffix == "a":
-        return gpu == built
-    has_ptx = kind != "-real" and not suffix
-    return gpu >= built and (has_ptx or gpu // 10 == built // 10)
+    is_of_its_family = gpu == built if suffix == "a" else built <= gpu and gpu // 10 == built // 10
+    by_machine_code = kind != "-virtual" and is_of_its_family
+    by_ptx = kind != "-real" and takes_ptx and (is_of_its_family if suffix else built <= gpu)
+    return by_machine_code or by_ptx

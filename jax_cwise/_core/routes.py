@@ -3,7 +3,7 @@
 import enum
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -71,6 +71,16 @@ def capabilities(ctx: mlir.LoweringRuleContext) -> tuple[int, ...]:
     if backend is None or ctx.module_context.lowering_parameters.for_export:
         return ()
     return native.capabilities(backend.devices())
+
+
+def targets(ctx: mlir.LoweringRuleContext) -> Sequence[int | None]:
+    """What to compile for. The first serves any card that has no code of its own, and None is PTX.
+
+    An export may run anywhere, but this machine's driver may well be too old for its PTX.
+    """
+    if ctx.module_context.lowering_parameters.for_export:
+        return None, *native.capabilities(jax.local_devices())
+    return capabilities(ctx) or (None,)
 
 
 def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:

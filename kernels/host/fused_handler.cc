@@ -99,7 +99,7 @@ std::vector<Index> PatchedWords(const std::vector<Memory>& buffers,
 
 void Load(const Op&, cudaStream_t, ffi::RemainingArgs, ffi::RemainingRets,
           ffi::Dictionary attributes) {
-  GeneratedKernel::Get(attributes).Prepare();
+  GeneratedKernel::Get(attributes);
 }
 
 void RunFused(const Op&, cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,

@@ -33,7 +33,25 @@ void CheckDriver(CUresult status, const char* action) {
   if (status == CUDA_SUCCESS) return;
   const char* reason = "unknown error";
   reinterpret_cast<decltype(&cuGetErrorString)>(DriverSymbol("cuGetErrorString"))(status, &reason);
-  throw std::runtime_error(std::string(action) + " failed: " + (reason ? reason : "unknown error"));
+  std::string message = std::string(action) + " failed: " + (reason ? reason : "unknown error");
+  if (status == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
+    message +=
+        ". The program has no machine code for this GPU, and its PTX comes from a newer NVRTC than "
+        "the driver knows. Update the driver, or export the program again on a machine with this "
+        "kind of GPU, or with an NVRTC that is no newer than this driver.";
+  }
+  throw std::runtime_error(message);
+}
+
+// A module belongs to the current device alone. A library would, with CUDA_MODULE_LOADING=EAGER,
+// be loaded on every device, even on those that its machine code does not suit.
+CUfunction Load(std::string_view image) {
+  const std::string aligned_and_terminated(image);
+  CUmodule module;
+  CUfunction kernel;
+  CWISE_DRIVER(cuModuleLoadData, &module, aligned_and_terminated.c_str());
+  CWISE_DRIVER(cuModuleGetFunction, &kernel, module, "cwise_fused");
+  return kernel;
 }
 
 }  // namespace
@@ -41,29 +59,25 @@ void CheckDriver(CUresult status, const char* action) {
 const GeneratedKernel& GeneratedKernel::Get(const xla::ffi::Dictionary& attributes) {
   const std::string card = "_" + std::to_string(ComputeCapability());
   const std::string suffix = attributes.contains("image" + card) ? card : "";
-  const auto image = Attribute<std::string_view>(attributes, "image" + suffix);
   const auto digest = Attribute<std::string_view>(attributes, "digest" + suffix);
 
+  using ByDigest = std::map<std::string, GeneratedKernel, std::less<>>;
   static std::shared_mutex mutex;
-  static auto& loaded = *new std::map<std::string, GeneratedKernel, std::less<>>;
+  static auto& loaded = *new std::map<int, ByDigest>;
+  const int device = CurrentDevice();
   {
     const std::shared_lock reading(mutex);
-    if (const auto found = loaded.find(digest); found != loaded.end()) return found->second;
+    if (const auto own = loaded.find(device); own != loaded.end()) {
+      if (const auto found = own->second.find(digest); found != own->second.end()) {
+        return found->second;
+      }
+    }
   }
-  const std::unique_lock writing(mutex);
-  if (const auto found = loaded.find(digest); found != loaded.end()) return found->second;
-  const std::string aligned_and_terminated(image);
-  CUlibrary library;
+  // Loading may wait for this device, and it for another whose thread needs the lock.
   GeneratedKernel kernel;
-  CWISE_DRIVER(cuLibraryLoadData, &library, aligned_and_terminated.c_str(), nullptr, nullptr, 0,
-               nullptr, nullptr, 0);
-  CWISE_DRIVER(cuLibraryGetKernel, &kernel.kernel_, library, "cwise_fused");
-  return loaded.emplace(digest, kernel).first->second;
-}
-
-void GeneratedKernel::Prepare() const {
-  CUfunction loaded;
-  CWISE_DRIVER(cuKernelGetFunction, &loaded, kernel_);
+  kernel.function_ = Load(Attribute<std::string_view>(attributes, "image" + suffix));
+  const std::unique_lock writing(mutex);
+  return loaded[device].emplace(digest, kernel).first->second;
 }
 
 void GeneratedKernel::Launch(unsigned blocks, unsigned threads, bool early, cudaStream_t stream,
@@ -72,8 +86,7 @@ void GeneratedKernel::Launch(unsigned blocks, unsigned threads, bool early, cuda
   CUlaunchAttribute attribute = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   attribute.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config = {blocks, 1, 1, threads, 1, 1, 0, stream, &attribute, early};
-  CWISE_DRIVER(cuLaunchKernelEx, &config, reinterpret_cast<CUfunction>(kernel_), arguments,
-               nullptr);
+  CWISE_DRIVER(cuLaunchKernelEx, &config, function_, arguments, nullptr);
 }
 
 }  // namespace cwise

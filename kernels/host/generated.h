@@ -7,6 +7,8 @@
 
 #include "host/buffer.h"
 
+struct CUfunc_st;
+
 namespace cwise {
 
 template <class T>
@@ -19,20 +21,17 @@ T Attribute(const xla::ffi::Dictionary& attributes, std::string_view name) {
 class GeneratedKernel {
  public:
   // The kernel in a call's `image`, a cubin or PTX that its `digest` identifies. The first
-  // call for an image loads it; it then stays for as long as the process lives.
+  // call on a device loads it there; it then stays for as long as the process lives.
   // A program for cards of several kinds has an `image_90` and a `digest_90`, say, for
   // each kind but the one that `image` serves.
   static const GeneratedKernel& Get(const xla::ffi::Dictionary& attributes);
-
-  // Loads the code on the current device, which a first launch would otherwise do.
-  void Prepare() const;
 
   // A kernel may start `early` if it calls AwaitPreviousKernel.
   void Launch(unsigned blocks, unsigned threads, bool early, cudaStream_t stream,
               void* first_argument, void* second_argument = nullptr) const;
 
  private:
-  struct CUkern_st* kernel_;
+  CUfunc_st* function_;
 };
 
 // The calls in programs that the first release exported: see released_fuse.cc.

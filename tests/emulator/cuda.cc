@@ -101,21 +101,22 @@ CUresult cuGetErrorString(CUresult, const char** text) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuLibraryLoadData(CUlibrary* library, const void* image, void*, void*, unsigned, void*,
-                           void*, unsigned) {
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const std::lock_guard lock(mutex);
   std::string path = static_cast<const char*>(image);
   if (substitutes.count(path) != 0) path = substitutes[path];
-  return Try<CUresult>([&] { *library = Found<CUlibrary>(dlopen(path.c_str(), RTLD_NOW)); });
+  if (path.find("\n.version ") != std::string::npos) {
+    last_error = "the emulator runs no PTX";
+    return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  }
+  return Try<CUresult>([&] { *module = Found<CUmodule>(dlopen(path.c_str(), RTLD_NOW)); });
 }
 
-CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
-  return Try<CUresult>([&] { *kernel = Found<CUkernel>(dlsym(library, name)); });
-}
-
-CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
-  *function = reinterpret_cast<CUfunction>(kernel);
-  return Try<CUresult>([&] { Load(kernel); });
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  return Try<CUresult>([&] {
+    *function = Found<CUfunction>(dlsym(module, name));
+    Load(*function);
+  });
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,

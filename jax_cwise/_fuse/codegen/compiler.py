@@ -25,12 +25,12 @@ Generate = Callable[[Call], Generated]
 
 
 @contextlib.contextmanager
-def running(capabilities: Sequence[int]) -> Iterator[Generate]:
-    """`capabilities` are those of the GPUs that may run the code, oldest first, if known."""
+def running(targets: Sequence[int | None]) -> Iterator[Generate]:
+    """`targets` are those of `routes.targets`."""
 
     @functools.cache  # Calls often share a source, and `compile_source` caches only finished work.
     def start(text: str) -> concurrent.futures.Future[dict[str, Any]]:
-        return pool.submit(_code, text, capabilities)
+        return pool.submit(_code, text, targets)
 
     def generate(call: Call) -> Generated:
         launches = Launches(Jobs(call))
@@ -40,9 +40,9 @@ def running(capabilities: Sequence[int]) -> Iterator[Generate]:
         yield generate
 
 
-def _code(text: str, capabilities: Sequence[int]) -> dict[str, Any]:
-    images = {"": nvrtc.compile_source(text, min(capabilities, default=None))}
-    images |= {f"_{card}": nvrtc.compile_source(text, card) for card in capabilities[1:]}
+def _code(text: str, targets: Sequence[int | None]) -> dict[str, Any]:
+    images = {"": nvrtc.compile_source(text, targets[0])}
+    images |= {f"_{card}": nvrtc.compile_source(text, card) for card in targets[1:]}
     code: dict[str, Any] = {"awaits": all(image.capability >= 90 for image in images.values())}
     for suffix, image in images.items():
         code[f"image{suffix}"] = image.code

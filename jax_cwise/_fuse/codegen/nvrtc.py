@@ -9,7 +9,9 @@ from jax_cwise._fuse.codegen import nvrtc_library
 
 # A value may be computed in two kernels, which must agree: `x * s - max(x * s)` has to reach 0.
 # It would not if one of them contracted the product and the difference to one rounding.
-_OPTIONS = ("--std=c++17", "-default-device", "--fmad=false")
+_OPTIONS: tuple[str, ...] = ("--std=c++17", "-default-device", "--fmad=false")
+# Otherwise NVRTC lifts the process's limit, and two at once may leave it lifted.
+_OPTIONS += ("--modify-stack-limit=false",)
 
 
 class Image(NamedTuple):

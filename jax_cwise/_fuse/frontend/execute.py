@@ -28,7 +28,7 @@ from jax_cwise._fuse.planner.stages import Kernel, Scalars, Xla
 
 
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
-    with compiler.running(routes.capabilities(ctx)) as generate:
+    with compiler.running(routes.targets(ctx)) as generate:
         return _lower_plan(ctx, *args, plan=plan, code=_Code(plan, generate))
 
 

@@ -4,10 +4,9 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
-using CUlibrary = struct CUlib_st*;
-using CUkernel = struct CUkern_st*;
+using CUmodule = struct CUmod_st*;
 using CUfunction = struct CUfunc_st*;
-enum CUresult { CUDA_SUCCESS, CUDA_ERROR_LAUNCH_FAILED };
+enum CUresult { CUDA_SUCCESS, CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_UNSUPPORTED_PTX_VERSION };
 enum CUlaunchAttributeID { CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION };
 
 struct CUlaunchAttribute {
@@ -26,10 +25,8 @@ struct CUlaunchConfig {
 
 extern "C" {
 CUresult cuGetErrorString(CUresult, const char** text);
-CUresult cuLibraryLoadData(CUlibrary* library, const void* image, void*, void*, unsigned, void*,
-                           void*, unsigned);
-CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name);
-CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel);
+CUresult cuModuleLoadData(CUmodule* module, const void* image);
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name);
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
                           void**);
 }
