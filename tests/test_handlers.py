@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jax_cwise._core import routes
 from jax_cwise._core.native import target_name
-from jax_cwise._fuse.codegen import compiler, kernel, patterns
+from jax_cwise._fuse.codegen import compiler, kernel, patterns, source
 from jax_cwise._fuse.codegen.call import Leaf, Twins
 from jax_cwise._fuse.codegen.program import Program, Row
 
@@ -107,7 +107,7 @@ def run_generated(call, shared, leaves):
     def lower(ctx, *args):
         def launch(*args):
             operands = kernel.Arrays(*jax.tree.unflatten(structure, args))
-            with compiler.running(routes.capabilities(ctx)) as generate:
+            with compiler.running(routes.targets(ctx)) as generate:
                 return kernel.launch(generate(call), operands).leaves[0][0].sum() > 0
 
         return mlir.lower_fun(launch, multiple_results=False)(ctx, *args)
@@ -139,3 +139,15 @@ def test_generated_code_is_never_given_a_shorter_broadcast_or_history_than_it_re
     assert run_generated(history, [row], [[np.ones((5, 8), f4)]])
     with pytest.raises(Exception, match="40 elements of 4 bytes"):
         run_generated(history, [row], [[np.ones((4, 8), f4)]])
+
+
+@pytest.mark.parametrize("value", [1, -1])
+def test_the_emulator_notices_an_element_that_nobody_wrote(kernel_calls, monkeypatch, value):
+    """It starts results with the bits of -1, which may also be their right value."""
+    fill = [Twins(Program.filling(np.dtype("i4")), [Leaf((9,))])]
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert run_generated(fill, [np.int32(value)], [[]]) == (value > 0)
+        write = source.write
+        monkeypatch.setattr(source, "write", lambda *a: write(*a).replace("leaf.size", "8"))
+        with pytest.raises(Exception, match="fuse did not write element 8 of result 0"):
+            run_generated(fill, [np.int32(value)], [[]])
