@@ -1,5 +1,6 @@
 """Broadcasts, reductions over some axes, rows of a history and scalar kernels, against `jit`."""
 
+import functools
 import itertools
 
 import jax
@@ -154,3 +155,31 @@ def test_totals_that_replace_what_they_come_from(fuse, rng):
 
     tree = [draw(rng, shape) for shape in [(3, 8), (2600, 4), (1, 1), (2, 1)]]
     check(fuse, f, [x[0] for x in tree], tree)
+
+
+@pytest.mark.parametrize("is_written_out", [False, True])
+def test_a_mask_that_leaves_of_several_sizes_share(fuse, is_written_out):
+    def masked_mean(x, mask):
+        mask = jnp.broadcast_to(mask, x.shape) if is_written_out else mask
+        return (x * mask).sum() / (jnp.ones_like(x) * mask).sum()
+
+    tree, mask = [np.ones((2 + i, 3), "f4") for i in range(4)], np.array([1, 0, 1], "f4")
+    assert fuse(lambda tree, mask: [masked_mean(x, mask) for x in tree])(tree, mask) == [1] * 4
+
+
+@pytest.mark.parametrize("reduce", [jnp.sum, jnp.max, jnp.min])
+@pytest.mark.parametrize("combine", [jnp.add, jnp.maximum, jnp.minimum])
+def test_totals_that_another_reduction_combines(fuse, rng, reduce, combine):
+    """Each leaf takes several blocks, whose partial totals only their own reduction may combine."""
+    tree = [abs(draw(rng, 40_000 + i)) + i for i in range(5)]
+    check(fuse, lambda tree: functools.reduce(combine, map(reduce, tree)), tree, leaves=5)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_literal_counts_once_however_often_it_is_used(fuse, rng, is_shared):
+    def f(tree):
+        for _ in range(100):
+            tree = [x + (1 if is_shared else i + 1) for i, x in enumerate(tree)]
+        return tree
+
+    check(fuse, f, [draw(rng, 5 + i) for i in range(3)], leaves=3)

@@ -1,16 +1,18 @@
 """What becomes a kernel, as `explain` and the lowered program tell. None of this needs a GPU."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 from helpers import cuda_text, double, kernels_in, planned_kernels
-from jax import export
+from jax import export, lax
 from training import update_with
 
 import jax_cwise as cwise
+from jax_cwise._fuse.planner import kinds
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("standard_promotion")]
 
@@ -155,3 +157,35 @@ def test_export_with_cuda_holds_ptx_for_symbolic_shapes():
 def test_unused_results_are_not_computed():
     fused = cwise.fuse(lambda t: (double(t), [jnp.sin(x) for x in t]))
     assert re.search(r":3 = stablehlo.custom_call", cuda_text(lambda t: fused(t)[0], tree(3)))
+
+
+@pytest.mark.parametrize("last", [lambda s: s * 2, lambda s: jnp.sort(jnp.stack([s, -s]))[0]])
+def test_planning_a_nest_of_conds_takes_polynomial_work(last):
+    def equations_visited(depth):
+        def piecewise(s, level=0):
+            if level == depth:
+                return last(s)
+            return lax.cond(s < level, lambda s: s * level, lambda s: piecewise(s, level + 1), s)
+
+        with mock.patch.object(kinds, "of", wraps=kinds.of) as sort:
+            cwise.jit(lambda s: piecewise(s)).explain(3.0)
+        return sort.call_count
+
+    assert 0 < equations_visited(16) < 5 * equations_visited(8)
+
+
+def test_a_ladder_of_selects_is_planned():
+    """It has 2**40 paths."""
+
+    def step(tree, flag):
+        for i in range(40):
+            tree = [
+                lax.select(flag, lax.select(flag, x, x + i), lax.select(flag, x * i, x))
+                for x in tree
+            ]
+        return tree
+
+    def program(tree, flag):
+        return cwise.fuse(step)(tree, flag), flag
+
+    assert kernels_in(cuda_text(program, tree(4), True, donate_argnums=0)) == ["fuse"]

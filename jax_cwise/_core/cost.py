@@ -63,8 +63,8 @@ def round_trip(aval: Aval) -> float:
 
 
 def bytes_of(aval: Aval) -> int:
-    """A symbolic size counts as small."""
-    return aval.size * aval.dtype.itemsize if isinstance(aval.size, int) else 0
+    """A symbolic size counts as small, and a token as nothing."""
+    return aval.size * aval.dtype.itemsize if isinstance(getattr(aval, "size", None), int) else 0
 
 
 def for_each_call(leaves: Sequence[T]) -> list[Sequence[T]]:

@@ -28,7 +28,8 @@ def mesh_axes(spec: Sequence[Any]) -> tuple[Hashable, ...]:
 
 def mesh_of(avals: Sequence[Aval]) -> Any:
     """The mesh in the arrays' types, or None. Constants made outside a mesh have none."""
-    return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
+    meshes = (aval.sharding.mesh for aval in avals if hasattr(aval, "sharding"))  # Not a token.
+    return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
 def reshard_like(x: Array, aval: Aval) -> Array:

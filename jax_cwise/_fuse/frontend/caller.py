@@ -48,6 +48,11 @@ def is_donated(operand: Any) -> bool:
     return "tf.aliasing_output" in attributes or "jax.buffer_donor" in attributes
 
 
+def buffer_kind(aval: Aval) -> tuple[Any, Any] | None:
+    """`jit` gives a donated buffer to a result of the same kind. A token has none."""
+    return (aval.shape, aval.dtype) if hasattr(aval, "dtype") else None
+
+
 def _is_whole_program(ctx: mlir.LoweringRuleContext, operands: Sequence[Any]) -> bool:
     """Whether the call takes the program's arguments, in order, and seems to give its results."""
     passed = [x for x in operands if main_function_of(x) is not None]
@@ -58,7 +63,7 @@ def _is_whole_program(ctx: mlir.LoweringRuleContext, operands: Sequence[Any]) ->
         ir.TypeAttr(main_function_of(passed[0]).attributes["function_type"]).value
     )
     shapes = [tuple(t.shape) for t in returned.results if isinstance(t, ir.RankedTensorType)]
-    results: Sequence[Aval] = ctx.avals_out or ()
+    results: Sequence[Aval] = list(filter(buffer_kind, ctx.avals_out or ()))
     # A key has further axes in memory.
     return len(shapes) == len(results) and all(
         shape[: aval.ndim] == aval.shape for shape, aval in zip(shapes, results, strict=True)
@@ -71,9 +76,9 @@ def _pair_as_jit_does(ctx: mlir.LoweringRuleContext, operands: Sequence[Any]) ->
     arguments: Sequence[Aval] = ctx.avals_in
     results: Sequence[Aval] = ctx.avals_out or ()
     for position, (x, aval) in enumerate(zip(operands, arguments, strict=True)):
-        if is_donated(x):
-            free[aval.shape, aval.dtype].append(position)
-    queues = (free[aval.shape, aval.dtype] for aval in results)
+        if is_donated(x) and buffer_kind(aval):
+            free[buffer_kind(aval)].append(position)
+    queues = (free[buffer_kind(aval)] for aval in results)
     return {result: queue.popleft() for result, queue in enumerate(queues) if queue}
 
 

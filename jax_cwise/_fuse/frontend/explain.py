@@ -90,7 +90,10 @@ def _host(plan: Plan) -> Iterator[str]:
 def _work(plan: Plan) -> str:
     names = {x: a.name for x, a in zip(plan.graph.inputs, plan.setting.arguments, strict=True)}
     lines = [line for pair in enumerate(plan.kernels, 1) for line in _kernel(plan, names, *pair)]
-    if not plan.has_kernels:
+    if plan.fault is not None:
+        lines.append(f"not fused, because of a bug in jax_cwise: {plan.fault}")
+        lines.append("  to do: report it; XLA runs this work, so its results are right")
+    elif not plan.has_kernels:
         lines.append("no kernels")
     lines += _buffers(plan, names)
 

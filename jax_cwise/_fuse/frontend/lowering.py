@@ -41,12 +41,15 @@ def lower(
         raise RuntimeError(
             f"jax_cwise cannot run fuse with implementation='cuda': {routes.AUTO_AXES}"
         )
+    faults = [own.fault for own in planned.with_bodies if own.fault]
+    if implementation == "cuda" and faults:
+        reason = f"it found a bug of its own: {faults[0]}"
+        raise RuntimeError(f"jax_cwise cannot run fuse with implementation='cuda': {reason}")
     if planned.rewrites:
         results = execute.lower(ctx, *args, plan=planned)
     else:
         results = _as_it_stands(ctx, call_jaxpr, args)
-    whole = None if planned.packs.starts else planned.graph
-    return repeats.separate(ctx, call_jaxpr, whole, args, results)
+    return repeats.separate(ctx, call_jaxpr, planned, args, results)
 
 
 def _platforms(ctx: mlir.LoweringRuleContext) -> set[str]:

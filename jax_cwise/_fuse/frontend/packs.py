@@ -28,12 +28,13 @@ def _lower(primitive: Primitive, on_gpu: bool, ctx: Any, *args: Any, **params: A
         why_lacking=nvrtc.why_unavailable,
         on_auto_axes=True,
     )
-    if route is Route.JNP:
-        return pack.lower_with_jnp(primitive, ctx, *args, **params)
-    with precision.enough_for([avals[0].dtype]):
-        jaxpr = jax.make_jaxpr(functools.partial(primitive.bind, **params))(*ctx.avals_in)
-    setting = Setting(None, [Argument()] * len(args), {}, None if is_whole else mesh)
-    return execute.lower(ctx, *args, plan=plan.make(jaxpr, setting))
+    if route is not Route.JNP:
+        with precision.enough_for([avals[0].dtype]):
+            jaxpr = jax.make_jaxpr(functools.partial(primitive.bind, **params))(*ctx.avals_in)
+        setting = Setting(None, [Argument()] * len(args), {}, None if is_whole else mesh)
+        if (planned := plan.make(jaxpr, setting)).rewrites:
+            return execute.lower(ctx, *args, plan=planned)
+    return pack.lower_with_jnp(primitive, ctx, *args, **params)
 
 
 for _primitive in pack.pack_p, pack.unpack_p:

@@ -1,9 +1,11 @@
 """Works round a bug of XLA's: a program that donates, and returns one value twice, may go wrong.
 
 On a GPU, `jit(lambda a, b: (b.sum(), a.sum(), a, a), donate_argnums=(0, 1))` puts `a` and `b` in
-one buffer, and so gives the same sum twice.
+one buffer, and so gives the same sum twice. So it does with `a * 1` for the second `a`.
 """
 
+import collections
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,31 +15,35 @@ from jax.interpreters import mlir
 
 from jax_cwise._core import columns
 from jax_cwise._fuse.frontend import caller
-from jax_cwise._fuse.planner import graph
+from jax_cwise._fuse.planner import faults
 from jax_cwise._fuse.planner.flatten import flatten
+from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Value, identity_of, literal
+from jax_cwise._fuse.planner.plan import Plan
 
 
 def separate(
     ctx: mlir.LoweringRuleContext,
-    jaxpr: graph.Jaxpr,
-    flat: graph.Graph | None,
+    jaxpr: Jaxpr,
+    plan: Plan | None,
     operands: Sequence[Any],
     results: Any,
 ) -> list[Any]:
-    """The results, with each repeat that may get a donated buffer made a value of its own.
-
-    `flat` is the jaxpr's graph, if one has been made.
-    """
+    """The results, with each that may be a repeat in a donated buffer made a value of its own."""
     results = list(results)
     pairs = zip(operands, jaxpr.in_avals, strict=True)
-    donated = {(aval.shape, aval.dtype) for x, aval in pairs if caller.is_donated(x)}
-    if not donated:
+    donated = collections.Counter(
+        caller.buffer_kind(aval) for x, aval in pairs if caller.is_donated(x)
+    )
+    kinds = list(map(caller.buffer_kind, jaxpr.out_avals))
+    if not any(kind and donated[kind] > 1 for kind in kinds):
         return results
 
-    kinds = ((aval.shape, aval.dtype) for aval in jaxpr.out_avals)
-    keys = zip(_numbered_results(flat or flatten(jaxpr)), kinds, strict=True)
-    for (_, kind), (_, *repeats) in columns.groups(keys).items():
-        for position in repeats if kind in donated else ():
+    try:
+        numbers = _numbered_results(jaxpr, plan)
+    except faults.Fault:
+        numbers = [0] * len(kinds)  # Any may be a repeat.
+    for (_, kind), (_, *repeats) in columns.groups(zip(numbers, kinds, strict=True)).items():
+        for position in repeats if kind and donated[kind] > 1 else ():
             avals = [jaxpr.out_avals[position]]
             own = ctx.replace(avals_in=avals, avals_out=avals, tokens_out=None)
             (results[position],) = mlir.lower_fun(_opaque_copy)(
@@ -46,27 +52,59 @@ def separate(
     return results
 
 
-def _numbered_results(flat: graph.Graph) -> list[int]:
-    """A number for each result, which is the same for results that are computed alike."""
-    numbers: dict[graph.Value, int] = {}
+def _numbered_results(jaxpr: Jaxpr, plan: Plan | None) -> list[Hashable]:
+    """Something for each result, which is the same for those that XLA may find to be equal."""
+    graph = plan.graph if plan and not (plan.packs.starts or plan.fault) else flatten(jaxpr)
+    regions = [region for kernel in plan.kernels for region in kernel.regions] if plan else []
+    opaque = {x for region in regions for x in region.outputs}
+    numbers, sources = _numbers_by_recipe(graph), _arguments_behind(graph)
+
+    def number(x: Value) -> Hashable:
+        own = () if x in opaque else sources.get(x, ())
+        may_cancel = len(own) == 1 and math.prod(own[0].shape) == math.prod(x.shape)
+        origin = own[0] if may_cancel else x
+        return numbers.get(origin, identity_of(origin))
+
+    return list(map(number, graph.outputs))
+
+
+def _numbers_by_recipe(graph: Graph) -> dict[Value, Hashable]:
+    """Values that are computed alike get one number."""
+    numbers: dict[Value, Hashable] = {}
     by_recipe: dict[Hashable, int] = {}
-
-    def number(recipe: Hashable) -> int:
-        return by_recipe.setdefault(recipe, len(by_recipe))
-
-    def number_of(x: graph.Value) -> int:
-        known = graph.literal(x)
-        return (
-            numbers.get(x, number(x)) if known is None else number((known.dtype, known.tobytes()))
-        )
-
-    for node in flat.nodes:
+    for node in graph.nodes:
+        operands = [numbers.get(x, identity_of(x)) for x in node.inputs]
         if node.name == "copy":  # XLA drops it.
-            numbers[node.outputs[0]] = number_of(node.inputs[0])
+            numbers[node.outputs[0]] = operands[0]
             continue
-        recipe = node.eqn.primitive, *node.eqn.params.items(), *map(number_of, node.inputs)
-        numbers.update({x: number((recipe, i)) for i, x in enumerate(node.outputs)})
-    return list(map(number_of, flat.outputs))
+        recipe = node.eqn.primitive, *node.eqn.params.items(), *operands
+        for position, x in enumerate(node.outputs):
+            numbers[x] = by_recipe.setdefault((recipe, position), len(by_recipe))
+    return numbers
+
+
+def _arguments_behind(graph: Graph) -> dict[Value, tuple[Value, ...]]:
+    """Up to two arguments that each value depends on. With just one, its work may cancel out."""
+    sources: dict[Value, tuple[Value, ...]] = {x: (x,) for x in graph.inputs}
+    for node in graph.nodes:
+        if node.name == "optimization_barrier":
+            sources.update(
+                zip(node.outputs, (sources.get(x, ()) for x in node.inputs), strict=True)
+            )
+            continue
+        found = dict.fromkeys(y for x in _deciding_inputs(node) for y in sources.get(x, ()))
+        sources.update(dict.fromkeys(node.outputs, tuple(found)[:2]))
+    return sources
+
+
+def _deciding_inputs(node: Node) -> list[Value]:
+    """Those that its results still depend on once XLA has simplified the node."""
+    match node.name:
+        case "select_n" if (known := literal(node.inputs[0])) is not None:
+            return [node.inputs[1:][int(np.clip(known, 0, len(node.inputs) - 2))]]
+        case "mul" | "and" if node.outputs[0].aval.dtype.kind in "biu":
+            return [] if any(literal(x) == 0 for x in node.inputs) else node.inputs
+    return node.inputs
 
 
 def _opaque_copy(x: Array, tag: int) -> list[Array]:

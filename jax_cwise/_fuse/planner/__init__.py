@@ -8,6 +8,7 @@
    their arrays. Then `scalars` gathers the arithmetic between the kernels. Both kinds of work
    get their programs from `naming`.
 4. `buffers` chooses what each kernel overwrites, and `packs` points kernels at packed leaves.
+5. The `verifier` checks the result. `faults` has the check of each step of the first pass.
 
 `calls` hands each kernel to the code generator. `estimates` guesses how long the result will take.
 """

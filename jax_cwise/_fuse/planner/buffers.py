@@ -7,8 +7,9 @@ that is still needed, or fails to overwrite the carry or donated argument that i
 import collections
 from collections.abc import Sequence
 
+from jax_cwise._core import columns
 from jax_cwise._fuse.planner import savings
-from jax_cwise._fuse.planner.graph import Graph, Node, Value
+from jax_cwise._fuse.planner.graph import Graph, Node, Value, reachable
 from jax_cwise._fuse.planner.regions import Region
 from jax_cwise._fuse.planner.setting import Reuse, Setting
 from jax_cwise._fuse.planner.stages import Kernel, Stage, work_of
@@ -118,10 +119,17 @@ class Buffers:
 
 def _summands(x: Value) -> list[Value]:
     """The arrays that `x` adds up, each perhaps times a scalar, and perhaps only on a condition."""
-    if x.node is not None and x.node.name == "select_n" and x.node.inputs[0].is_scalar:
-        return [y for case in x.node.inputs[1:] for y in (case, *_summands(case))]
-    if x.node is None or x.node.name not in ("add", "sub"):
-        return []
-    products = (y.node for y in x.node.inputs if y.node and y.node.name == "mul")
-    scaled = (node.inputs for node in products if any(y.is_scalar for y in node.inputs))
-    return [*x.node.inputs, *(y for factors in scaled for y in factors)]
+
+    def cases(y: Value) -> list[Value]:
+        chooses = y.node and y.node.name == "select_n" and y.node.inputs[0].is_scalar
+        return y.node.inputs[1:] if y.node and chooses else []
+
+    def terms(y: Value) -> list[Value]:
+        if y.node is None or y.node.name not in ("add", "sub"):
+            return []
+        products = (z.node for z in y.node.inputs if z.node and z.node.name == "mul")
+        scaled = (node.inputs for node in products if any(z.is_scalar for z in node.inputs))
+        return [*y.node.inputs, *columns.join(scaled)]
+
+    options = reachable([x], cases)
+    return options[1:] + columns.join(map(terms, options))

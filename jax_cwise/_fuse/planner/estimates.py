@@ -63,5 +63,4 @@ def _known(size: object) -> int:
 
 
 def _is_small_enough_to_pack(aval: Aval) -> bool:
-    is_array = hasattr(aval, "dtype")  # A token has none.
-    return is_array and 0 < cost.bytes_of(aval) <= cost.MOST_PACKED_BYTES
+    return 0 < cost.bytes_of(aval) <= cost.MOST_PACKED_BYTES

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +15,18 @@ from jax_cwise._core import compat
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.op import Op
 from jax_cwise._core.sharding import Aval
-from jax_cwise._fuse.planner import kinds, primitives, rewrites
-from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Kind, Node, Value, fuse_p, literal
+from jax_cwise._fuse.planner import faults, kinds, primitives, rewrites
+from jax_cwise._fuse.planner.graph import (
+    Graph,
+    Jaxpr,
+    Kind,
+    Node,
+    Value,
+    fuse_p,
+    identity_of,
+    literal,
+    types_in,
+)
 from jax_cwise._ops import pack
 
 _COULD_JOIN = "keeps its own kernel, with no elementwise work beside it"
@@ -39,6 +50,17 @@ def flatten(
     if expand_trees or not (joining := _joining(graph)):
         return graph
     return _Builder(implementation, is_unsharded, lambda eqn: id(eqn) in joining).build(jaxpr)
+
+
+_judged: weakref.WeakKeyDictionary[Jaxpr, dict[Implementation, bool]] = weakref.WeakKeyDictionary()
+
+
+def _is_cheap(branch: Jaxpr, implementation: Implementation) -> bool:
+    """Each `cond` round a branch asks again, so in a nest the answer has to be remembered."""
+    answers = _judged.setdefault(branch, {})
+    if implementation not in answers:
+        answers[implementation] = rewrites.is_cheap(flatten(branch, implementation))
+    return answers[implementation]
 
 
 def _joining(graph: Graph) -> set[int]:
@@ -76,7 +98,7 @@ class _Builder:
 
     def build(self, jaxpr: Jaxpr) -> Graph:
         inputs = [Value(aval) for aval in jaxpr.in_avals]
-        self._shapes_of_arguments = {getattr(aval, "shape", ()) for aval in jaxpr.in_avals}
+        self._shapes_of_arguments = {x.shape for x in inputs}
         outputs = self._inline(jaxpr, inputs, None)
         live, nodes = set(outputs), []
         for node in reversed(self.nodes):
@@ -87,7 +109,14 @@ class _Builder:
 
     def _inline(self, closed: Jaxpr, args: Sequence[Value], call: SourceInfo | None) -> list[Value]:
         jaxpr = closed.jaxpr
-        env = dict(zip(jaxpr.invars, args, strict=True))
+        env: dict[Any, Value] = {}
+
+        def substitute(variables: Sequence[Any], values: Sequence[Value]) -> None:
+            for variable, value in zip(variables, values, strict=True):
+                faults.check_substitution(value, variable.aval)
+                env[variable] = value
+
+        substitute(jaxpr.invars, args)
         for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
             env[var] = Value(var.aval, constant=constant)
 
@@ -99,8 +128,7 @@ class _Builder:
             origin = (
                 own if call is None else call.replace(name_stack=call.name_stack + own.name_stack)
             )
-            results = self._add(eqn, list(map(read, eqn.invars)), origin)
-            env.update(zip(eqn.outvars, results, strict=True))
+            substitute(eqn.outvars, self._add(eqn, list(map(read, eqn.invars)), origin))
         return list(map(read, jaxpr.outvars))
 
     def _expand(
@@ -126,10 +154,10 @@ class _Builder:
         predicate = rewrites.predicate_of(index)
         if (known := literal(predicate or index)) is not None and 0 <= known < len(branches):
             return self._inline(branches[int(known)], operands, origin)
-        if predicate is None:
+        if predicate is None or len(branches) != 2:
             return None
-        graphs = [flatten(branch, self._implementation) for branch in branches]
-        if not rewrites.runs_both(graphs) or (select := rewrites.selection(eqn)) is None:
+        runs_both = all(_is_cheap(branch, self._implementation) for branch in branches)
+        if not runs_both or (select := rewrites.selection(eqn)) is None:
             return None
         both = [x for branch in branches for x in self._inline(branch, operands, origin)]
         return self._inline(select, [predicate, *both], origin)
@@ -189,18 +217,23 @@ class _Builder:
         kind = node.kind
         # Every leaf tends to repeat the same scalar arithmetic. And if two copies of some work
         # went to a kernel and to XLA, they might round differently.
-        if kind in (Kind.SCALAR, Kind.MAP, Kind.REDUCE):
-            operands = (v if (x := literal(v)) is None else (x.dtype, x.tobytes()) for v in inputs)
-            result: Aval = eqn.outvars[0].aval
-            # With reshapes gone, the same inputs may be broadcast or reduced in other ways.
-            layout = node.kept, *(read.pattern for read in node.reads)
-            key = (eqn.primitive, result.manual_axis_type, layout, *eqn.params.items(), *operands)
-            if (earlier := self._earlier.setdefault(key, node)) is not node:
-                return earlier.outputs
+        may_repeat = kind in (Kind.SCALAR, Kind.MAP, Kind.REDUCE)
+        if may_repeat and (earlier := self._earlier.setdefault(_recipe(node), node)) is not node:
+            return earlier.outputs
         avals = [var.aval for var in eqn.outvars]
         node.outputs = [Value(_scalar(a) if kind is Kind.SCALAR else a, node) for a in avals]
         self.nodes.append(node)
         return node.outputs
+
+
+def _recipe(node: Node) -> Hashable:
+    """Nodes with equal recipes compute the same."""
+    eqn, result = node.eqn, types_in(node.eqn)[-1]
+    operands = map(identity_of, node.inputs)
+    # With reshapes gone, the same inputs may be broadcast or reduced in other ways, or further.
+    extent = None if node.kind is Kind.SCALAR else result.size
+    layout = extent, node.kept, *(read.pattern for read in node.reads)
+    return eqn.primitive, result.manual_axis_type, layout, *eqn.params.items(), *operands
 
 
 def _callee(eqn: JaxprEqn, implementation: Implementation) -> Jaxpr | None:

@@ -7,13 +7,14 @@ an equation expects. Whatever needs that shape broadcasts or reshapes the value 
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.source_info_util import SourceInfo
 
+from jax_cwise._core import dtypes
 from jax_cwise._core.sharding import Aval
 from jax_cwise._fuse.codegen.patterns import Pattern
 from jax_cwise._fuse.planner import primitives
@@ -46,8 +47,13 @@ class Value:
     constant: Any = None
 
     @property
+    def shape(self) -> tuple[Any, ...]:
+        """A token has none, and passes for an empty array, which no kernel touches."""
+        return getattr(self.aval, "shape", (0,))
+
+    @property
     def is_scalar(self) -> bool:
-        return self.aval.shape == ()
+        return self.shape == ()
 
 
 class Read(NamedTuple):
@@ -95,6 +101,13 @@ class Node:
     def streamed(self) -> list[Value]:
         """The arrays of which it needs just the element at hand, which may be in a register."""
         return [x.source for x in self.reads if x.is_whole and not x.source.is_scalar]
+
+    @property
+    def may_round(self) -> bool:
+        source, result = self.inputs[0].aval.dtype, self.outputs[0].aval.dtype
+        if self.name == "convert_element_type" and source in dtypes.FLOAT.members:
+            return result.itemsize <= source.itemsize
+        return result in dtypes.FLOAT.members and self.name not in ("abs", "neg")
 
     @property
     def is_elementwise(self) -> bool:
@@ -150,3 +163,8 @@ def literal(value: Value) -> np.ndarray | None:
         with np.errstate(over="ignore"):
             return np.asarray(value.constant).astype(value.aval.dtype)
     return None
+
+
+def identity_of(value: Value) -> Hashable:
+    """The value, or its bits if it is a literal, since each use of one is a value of its own."""
+    return value if (x := literal(value)) is None else (x.dtype, x.tobytes())

@@ -43,7 +43,7 @@ def propagate(graph: Graph, arguments: Mapping[Value, Axes]) -> dict[Value, Axes
         elif inside := bodies.of(node):
             found.update(_through_body(node, inside[-1], found))
         else:
-            inputs = [found.get(x, ((),) * len(_shape(x))) for x in node.inputs]
+            inputs = [found.get(x, ((),) * len(x.shape)) for x in node.inputs]
             found.update({x: _first_uses(_axes_of(x, node, inputs)) for x in node.outputs})
     return found
 
@@ -58,11 +58,11 @@ def _through_body(node: Node, body: bodies.Body, found: Mapping[Value, Axes]) ->
         for x, outer in zip(graph.outputs, node.outputs, strict=True)
         if x in inside
     }
-    return {x: (*[()] * (len(_shape(x)) - len(axes)), *axes) for x, axes in stacked.items()}
+    return {x: (*[()] * (len(x.shape) - len(axes)), *axes) for x, axes in stacked.items()}
 
 
 def _axes_of(result: Value, node: Node, inputs: list[Axes]) -> Sequence[tuple[Any, ...]]:
-    params, shape, first = node.eqn.params, _shape(result), inputs[0]
+    params, shape, first = node.eqn.params, result.shape, inputs[0]
     match node.name:
         case "dot_general":
             (left_summed, right_summed), (left_batch, right_batch) = params["dimension_numbers"]
@@ -79,7 +79,7 @@ def _axes_of(result: Value, node: Node, inputs: list[Axes]) -> Sequence[tuple[An
             kept = dict(zip(params["broadcast_dimensions"], first, strict=True))
             return [kept.get(i, ()) for i in range(len(shape))]
         case "reshape":  # A split axis goes to the one that has as many elements before it.
-            kept = dict(zip(_elements_before(_shape(node.inputs[0])), first, strict=True))
+            kept = dict(zip(_elements_before(node.inputs[0].shape), first, strict=True))
             return [
                 kept.get(before, ()) if size != 1 else ()
                 for before, size in zip(_elements_before(shape), shape, strict=True)
@@ -94,7 +94,7 @@ def _axes_of(result: Value, node: Node, inputs: list[Axes]) -> Sequence[tuple[An
         if len(axes) == len(shape):
             return [axes[position]]
         return [
-            names for names, size in zip(axes, _shape(x), strict=False) if size == shape[position]
+            names for names, size in zip(axes, x.shape, strict=False) if size == shape[position]
         ]
 
     pairs = list(zip(node.inputs, inputs, strict=True))
@@ -116,7 +116,3 @@ def _without(axes: Axes, positions: Sequence[int]) -> list[tuple[Any, ...]]:
 
 def _elements_before(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[:i]) for i in range(len(shape))]
-
-
-def _shape(x: Value) -> tuple[int, ...]:
-    return getattr(x.aval, "shape", ())  # A token has none.

@@ -1,22 +1,30 @@
 """Names a program's values in the order of their first use, so that twins get equal programs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from jax_cwise._fuse.codegen.program import Name, Program, Step
-from jax_cwise._fuse.planner.graph import Node, Read, Value
+from jax_cwise._fuse.planner.graph import Node, Read, Value, identity_of, literal
 
 
 class ProgramWriter:
-    """A value that no step computes is an operand: a scalar if `is_scalar`, and else an array."""
+    """A value that no step computes is an operand: a scalar if `is_scalar`, and else an array.
 
-    def __init__(self, is_scalar: Callable[[Value], bool]) -> None:
+    Each use of a literal is a scalar of its own, unless it `merges_literals`. That is for programs
+    with too many, since a leaf whose literals happen to coincide is then no twin of the others.
+    """
+
+    def __init__(self, is_scalar: Callable[[Value], bool], merges_literals: bool) -> None:
         self.arrays: list[Read] = []
         self.scalars: list[Value] = []
         self._is_scalar = is_scalar
+        self._merges_literals = merges_literals
+        self._literals: dict[Hashable, Value] = {}
         self._steps: list[Step] = []
         self._names: dict[Read, Name] = {}
 
     def name(self, read: Read) -> Name:
+        if self._merges_literals and literal(read.source) is not None:
+            read = Read(self._literals.setdefault(identity_of(read.source), read.source))
         if read in self._names:
             return self._names[read]
         if self._is_scalar(read.source):

@@ -35,6 +35,11 @@ class Member(NamedTuple):
     place: Place
     node: Node
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a scalar stands for it, which then has to be copied to every element."""
+        return self.value.aval.size != self.aval.size
+
 
 @dataclasses.dataclass
 class Packs:
@@ -155,7 +160,7 @@ def connect(stages: list[Stage], graph: Graph, packs: Packs, placement: Placemen
     copied_in, hoisted = [], set(casts.regions)
     for member in changed:
         region = uses.writer_in_place(member.value, olds[member.place])
-        if region is None or region in hoisted or stores[member.value] > 1:
+        if region is None or region in hoisted or stores[member.value] > 1 or member.is_uniform:
             copied_in.append(member)
         else:
             region.written_at[region.outputs.index(member.value)] = member.place
@@ -202,7 +207,8 @@ def _only_casts_arguments(stage: Kernel) -> bool:
     """Such a kernel can share the first launch, though it may then overwrite nothing."""
     return all(
         [node.name for node in region.nodes] == ["convert_element_type"]
-        and region.inputs[0].node is None
+        and region.inputs == region.arrays  # The number of a row would not be there yet.
+        and region.arrays[0].node is None
         for region in stage.regions
     )
 

@@ -20,6 +20,7 @@ from jax_cwise._fuse.planner.regions import Region
 from jax_cwise._fuse.planner.setting import Axes, Reuse, Setting, Spread, names_in
 
 UNKNOWN = "is on a mesh with Auto axes, and its sharding is unknown"
+UNEVEN = "is on an array that its mesh axes do not divide evenly"
 BITWISE = "combines the bits of a sharded array"
 
 
@@ -74,6 +75,9 @@ class Placement:
         axes = self.axes_of_region(region)
         if axes is None:
             return UNKNOWN
+        parts = zip(region.leaf.shape, self._parts_along_each_axis(region), strict=True)
+        if any(count > 1 and size % count != 0 for size, count in parts):
+            return UNEVEN  # XLA pads its shards.
         is_bitwise = (
             total.reduction in ("reduce_and", "reduce_or") and total.dtype.kind != "b"
             for total in region.program.totals

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 
 from jax_cwise._core import sharding
 from jax_cwise._fuse.codegen.call import Call
@@ -10,10 +11,12 @@ from jax_cwise._fuse.planner import (
     buffers,
     calls,
     copies,
+    faults,
     packs,
     placement,
     scalars,
     schedule,
+    verifier,
 )
 from jax_cwise._fuse.planner.flatten import flatten
 from jax_cwise._fuse.planner.graph import Graph, Jaxpr, Node, Value
@@ -31,6 +34,7 @@ class Plan:
     buffers: buffers.Buffers
     packs: packs.Packs
     bodies: dict[Node, list["Plan"]]
+    fault: str | None = None  # What the verifier found, in the plan that this one replaces.
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -70,6 +74,23 @@ class Plan:
 
 
 def make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool = False) -> Plan:
+    """A plan that has been verified, or else one that leaves the jaxpr to XLA as it is."""
+    try:
+        return _make(jaxpr, setting, is_a_branch)
+    except faults.Fault as fault:
+        warnings.warn(
+            f"jax_cwise found a bug in its own plan for a function, and left that to XLA: {fault}. "
+            "The results are right. Please report this.",
+            stacklevel=1,
+        )
+        graph = Graph(list(map(Value, jaxpr.in_avals)), [], [], has_expanded_ops=False)
+        setting = setting._replace(replaced={})
+        placed, reused = placement.Placement(graph, setting), buffers.Buffers(graph, [], setting)
+        unopened = packs.Packs({}, {}, [], [])
+        return Plan(jaxpr, setting, graph, placed, [], reused, unopened, {}, str(fault))
+
+
+def _make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool) -> Plan:
     # On Auto axes a tree op has no kernel of its own, but a generated one may know the sharding.
     expand_trees = setting.implementation == "xla" or placement.has_auto_axes(setting.mesh)
     graph = flatten(
@@ -84,6 +105,7 @@ def make(jaxpr: Jaxpr, setting: Setting, is_a_branch: bool = False) -> Plan:
     stages = schedule.make(graph, setting, placed)
     reused = buffers.Buffers(graph, stages, setting)
     stages = packs.connect(stages, graph, opened, placed)
+    verifier.check(jaxpr, graph, stages, placed, reused, opened)
 
     def plan_body(node: Node, body: bodies.Body) -> Plan:
         operands = node.inputs[body.first_operand :]

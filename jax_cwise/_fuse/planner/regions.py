@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence, Set
+import functools
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax_cwise._core import columns
 from jax_cwise._fuse.codegen import patterns
 from jax_cwise._fuse.codegen.call import Place
 from jax_cwise._fuse.codegen.patterns import Pattern
-from jax_cwise._fuse.codegen.program import MAX_PARTIAL_TOTALS, Program, Row, Total
+from jax_cwise._fuse.codegen.program import MAX_PARTIAL_TOTALS, MAX_SCALARS, Program, Row, Total
 from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value, reachable
 from jax_cwise._fuse.planner.naming import ProgramWriter
 from jax_cwise._fuse.planner.setting import Reuse, Setting
@@ -152,17 +153,24 @@ def build(component: Iterable[Node], needed: set[Value], cheap: set[Value]) -> l
         return [x.node for x in node.streamed if x.node and (x.node in own or x in cheap)]
 
     def region(results: list[Node]) -> Region:
-        return _describe(sorted(reachable(results, sources), key=_position), results)
+        nodes = sorted(reachable(results, sources), key=_position)
+        return with_few_scalars(functools.partial(_describe, nodes, results))
 
     return [region([wanted[i] for i in sorted(indices)]) for indices in groups.values()]
+
+
+def with_few_scalars(describe: Callable[[bool], Region]) -> Region:
+    """`describe` takes `ProgramWriter`'s `merges_literals`."""
+    region = describe(False)
+    return region if len(region.scalars) <= MAX_SCALARS else describe(True)
 
 
 def _position(node: Node) -> int:
     return node.position
 
 
-def _describe(nodes: list[Node], results: list[Node]) -> Region:
-    writer = ProgramWriter(lambda x: x.is_scalar)
+def _describe(nodes: list[Node], results: list[Node], merges_literals: bool) -> Region:
+    writer = ProgramWriter(lambda x: x.is_scalar, merges_literals)
     name, reads = writer.name, writer.arrays
     for node in nodes:
         operands = list(map(name, node.reads))

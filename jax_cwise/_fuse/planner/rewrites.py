@@ -60,19 +60,14 @@ def predicate_of(index: Value) -> Value | None:
     return node.inputs[0] if node and is_cast and node.inputs[0].aval.dtype == bool else None
 
 
-def runs_both(branches: Sequence[Graph]) -> bool:
-    """Whether XLA would run both branches of a `cond` and select, which spares the host a wait."""
+def is_cheap(branch: Graph) -> bool:
+    """If both of a `cond`'s are, XLA would run both and select, which spares the host a wait."""
 
-    def is_cheap(node: Node) -> bool:
-        is_simple = node.kind is not Kind.OTHER or node.is_elementwise or node.name in _CHEAP
-        return is_simple and not node.eqn.effects
+    def is_simple(node: Node) -> bool:
+        return node.kind is not Kind.OTHER or node.is_elementwise or node.name in _CHEAP
 
-    def only_hands_on(branch: Graph) -> bool:
-        return set(branch.outputs) <= set(branch.inputs)
-
-    return len(branches) == 2 and all(
-        all(map(is_cheap, branch.nodes)) and not only_hands_on(branch) for branch in branches
-    )
+    only_hands_on = set(branch.outputs) <= set(branch.inputs)
+    return not only_hands_on and all(is_simple(x) and not x.eqn.effects for x in branch.nodes)
 
 
 def selection(eqn: JaxprEqn) -> Jaxpr | None:

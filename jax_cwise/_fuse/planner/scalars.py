@@ -5,6 +5,7 @@ combines the partial totals of the pass before it, which then needs no second la
 """
 
 import collections
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax_cwise._fuse.codegen.expressions import REDUCTION_OF
 from jax_cwise._fuse.codegen.program import Total
 from jax_cwise._fuse.planner.graph import Graph, Kind, Node, Read, Value, literal, reachable
 from jax_cwise._fuse.planner.naming import ProgramWriter
-from jax_cwise._fuse.planner.regions import Folded, Region
+from jax_cwise._fuse.planner.regions import Folded, Region, with_few_scalars
 from jax_cwise._fuse.planner.stages import Kernel, Scalars, Stage, work_of
 
 # More scalars of a kind belong to the leaves, and are better off as a vector.
@@ -53,6 +54,11 @@ def partial_totals(kernels: Iterable[Kernel]) -> set[Value]:
     return {x for fold in folds if fold.may_be_partial for x in fold.values}
 
 
+def _continues(fold: Node, total: Value) -> bool:
+    """Whether both reduce alike. The largest of several sums is not the largest of their parts."""
+    return total.node is not None and total.node.name == REDUCTION_OF[fold.name]
+
+
 class _Gatherer:
     def __init__(self, stages: Sequence[Stage], graph: Graph) -> None:
         self.claimed: set[Node] = set()
@@ -83,7 +89,8 @@ class _Gatherer:
         nodes = self._unread_before(stage, self._with_dependants(nodes))
         if not 0 < len(nodes) <= _MOST_STEPS:
             return {}
-        region = self._describe(sorted(nodes, key=lambda node: node.position))
+        in_order = sorted(nodes, key=lambda node: node.position)
+        region = with_few_scalars(functools.partial(self._describe, in_order))
         finishes_totals = any(fold.may_be_partial for fold in region.folds.values())
         if not region.program.fits_a_kernel() or not (
             finishes_totals or len(region.outputs) >= _LEAST_OUTPUTS
@@ -133,16 +140,17 @@ class _Gatherer:
         unshared = {x for x in node.inputs if self._readers[x] == [node]} - self._returned
         columns = {id(own): own for x in node.inputs if (own := self._columns.get(x))}.values()
         whole = [own for own in columns if unshared.issuperset(own)]
-        folds = [Folded(own, may_be_partial=dtypes.wide(dtype) == dtype) for own in whole]
+        is_wide = dtypes.wide(dtype) == dtype
+        folds = [Folded(own, is_wide and _continues(node, own[0])) for own in whole]
         folded = {x for own in whole for x in own}
         rest = [x for x in node.inputs if x not in folded]
         return (rest, folds) if len(rest) <= _FEW else ([], [*folds, Folded(rest, False)])
 
-    def _describe(self, nodes: list[Node]) -> Region:
+    def _describe(self, nodes: list[Node], merges_literals: bool) -> Region:
         """Scalars that vary are arrays of one element here, so that outputs can replace them."""
         folds: dict[Value, Folded] = {}
         totals: list[Total] = []
-        writer = ProgramWriter(lambda x: x in folds or literal(x) is not None)
+        writer = ProgramWriter(lambda x: x in folds or literal(x) is not None, merges_literals)
         for node in nodes:
             (result,), (single, vectors) = node.outputs, self._operands_of(node)
             operands = [writer.name(Read(x)) for x in single]

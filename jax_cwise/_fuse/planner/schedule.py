@@ -4,7 +4,7 @@ import collections
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from jax_cwise._core import columns, cost, dtypes
+from jax_cwise._core import columns, cost
 from jax_cwise._fuse.planner import accesses, batches, folds, levels, regions, savings, scalars
 from jax_cwise._fuse.planner.graph import Graph, Kind, Node
 from jax_cwise._fuse.planner.placement import Placement
@@ -45,7 +45,7 @@ def make(graph: Graph, setting: Setting, placement: Placement) -> list[Stage]:
         in_kernels = {node for region in _in_kernels(stages) for node in region.nodes}
         in_xla = {node for s in stages if not isinstance(s, Kernel) for node in s.nodes}
         # If a kernel and XLA each rounded `y` in their own way, `y == y.max()` could be all false.
-        disputed = {node for node in in_kernels & in_xla if _may_round(node)}
+        disputed = {node for node in in_kernels & in_xla if node.may_round}
         sources = {x.node for region in _in_kernels(stages) for x in region.arrays}
         news = {node for node in in_xla & sources if node.kind is Kind.MAP} - left_to_xla
         if not disputed and not news:
@@ -97,13 +97,6 @@ def _bytes_written_out(stages: list[Stage], graph: Graph, placement: Placement) 
         for x in region.outputs
         if x not in returned
     )
-
-
-def _may_round(node: Node) -> bool:
-    source, result = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype
-    if node.name == "convert_element_type" and source in dtypes.FLOAT.members:
-        return result.itemsize <= source.itemsize
-    return result in dtypes.FLOAT.members and node.name not in ("abs", "neg")
 
 
 class _Grouper(NamedTuple):
