@@ -17,6 +17,7 @@ from jax_cwise._ops.clip import clip
 from jax_cwise._ops.l2_loss import l2_loss
 from jax_cwise._ops.reciprocal import inv, reciprocal
 from jax_cwise._ops.select import select
+from jax_cwise._tree.old_checkpoints import open_old_checkpoint
 from jax_cwise._tree.packed import Packed, pack
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "inv_grad",
     "jit",
     "l2_loss",
+    "open_old_checkpoint",
     "optax",
     "pack",
     "reciprocal",

@@ -189,16 +189,34 @@ def test_an_nnx_object_that_is_only_read_may_come_from_outside_a_trace():
     assert_trees_close(actual, model(X), rtol=1e-3, atol=1e-3)
 
 
-def test_jit_never_drops_an_nnx_update_in_silence():
-    with pytest.raises(ValueError, match=r"change is lost.*nnx.jit\(cwise.fuse"):
-        cwise.jit(nnx_step(unchanged))(*nnx_objects(), X)
-    with pytest.warns(UserWarning, match="change is lost"):
-        cwise.jit(lambda model, x: model(x))(Model(), X)
+def tied(value):
+    model = Model()
+    model.first.kernel = model.second.kernel = nnx.Param(jnp.full((8, 8), value))
+    return model
 
-    def returning(model, optimizer, x):
-        return nnx_step(unchanged)(model, optimizer, x), model, optimizer
 
-    assert cwise.jit(returning)(*nnx_objects(), X)[2].step[...] == 1
+@pytest.mark.parametrize("outer", [unchanged, nnx.jit])
+def test_weights_that_are_tied_come_back_tied(outer):
+    def is_tied(model):
+        return model.first.kernel is model.second.kernel
+
+    built, again = outer(cwise.fuse(lambda value: [tied(value)] * 2))(2.0)
+    assert is_tied(built) and built is again
+    assert is_tied(outer(cwise.fuse(lambda model: tied(model.first.kernel[0, 0])))(built))
+    assert outer(cwise.fuse(unchanged))(built) is built
+    other, shared = outer(cwise.fuse(lambda model: (tied(1.0), model.first.kernel)))(built)
+    assert is_tied(other) and shared is built.first.kernel
+
+
+def test_equinoxs_flags_and_settings_stay_pythons():
+    def for_evaluation(x):
+        layers = [eqx.nn.Linear(8, 8, key=jax.random.key(0)), eqx.nn.Dropout(0.25)]
+        return eqx.nn.inference_mode(eqx.nn.Sequential(layers)), True, 2 * x
+
+    model, flag, _ = eqx.filter_jit(cwise.fuse(for_evaluation))(X)
+    dropout = model.layers[1]
+    assert dropout.inference is True and type(dropout.p) is float and flag is True
+    assert eqx.filter_jit(lambda model: model(X[0]))(model).shape == (8,)
 
 
 @pytest.mark.parametrize(

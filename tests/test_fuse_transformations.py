@@ -164,6 +164,19 @@ def test_refs_run_unfused(fuse, tree):
     assert_trees_close(fuse(f)(tree), f(tree), 1e-4)
 
 
+def test_a_ref_as_an_argument_inside_jit_and_then_outside():
+    def add(total, x):
+        total[...] += x
+        return x
+
+    total = jax.new_ref(jnp.zeros(3))
+    with jax.checking_leaks():
+        jax.jit(cwise.fuse(add))(total, jnp.ones(3))
+    cwise.fuse(add)(total, jnp.ones(3))
+    cwise.jit(add)(total, jnp.ones(3))
+    assert total[...].tolist() == [3, 3, 3]
+
+
 def test_custom_derivative_rules_are_kept(fuse, tree):
     forward, reverse = jax.custom_jvp(lambda x: x * x), jax.custom_vjp(lambda x: x * x)
     forward.defjvp(lambda x, t: (x[0] * x[0], 3 * t[0]))

@@ -67,9 +67,20 @@ def python(*args):
         (FAKE.format("'cuda_version': 12010, 'driver_version': lambda: 12000"), "only 12.0", "530"),
         (FAKE.format("'driver_version': lambda: 12040"), "only 12.4", "JAX_CWISE_CUDA=system"),
         (FAKE.format("'architectures': '75-real 90'"), "not cover this GPU's 86", "CUDAARCHS=86"),
+        (FAKE.format("'architectures': '75', 'cuda_version': 13020"), "only PTX", "CUDAARCHS=86"),
         (FAKE.format("") + "GPU = 70", "need architecture 75 or later", "implementation='xla'"),
     ],
-    ids=["no module", "no load", "new FFI", "old FFI", "driver 525", "driver", "build", "old GPU"],
+    ids=[
+        "no-module",
+        "no-load",
+        "new-FFI",
+        "old-FFI",
+        "driver-525",
+        "driver",
+        "build",
+        "PTX",
+        "old-GPU",
+    ],
 )
 def test_one_message_with_its_fix(setup, cause, fix):
     run = python("-c", setup + USE)
@@ -90,7 +101,17 @@ def test_one_message_with_its_fix(setup, cause, fix):
     ],
 )
 def test_which_gpus_an_architecture_covers(architecture, covered):
-    assert [gpu for gpu in (75, 80, 86, 90, 120) if native._covers(architecture, gpu)] == covered
+    assert [
+        gpu for gpu in (75, 80, 86, 90, 120) if native._covers(architecture, gpu, True)
+    ] == covered
+
+
+@pytest.mark.parametrize(
+    "architecture, covered", [("80", [80, 86]), ("86-real", [86]), ("80-virtual", [])]
+)
+def test_ptx_covers_nothing_where_the_driver_is_older_than_the_toolkit(architecture, covered):
+    gpus = 75, 80, 86, 90, 120
+    assert [gpu for gpu in gpus if native._covers(architecture, gpu, takes_ptx=False)] == covered
 
 
 def test_every_card_must_be_covered(monkeypatch):
@@ -158,6 +179,20 @@ assert "jax_cwise._exports" not in sys.modules
 assert jax.jit(jax.grad(lambda x: cwise.tree.norm([cwise.clip(x, 0, 9)])))(2.0) == 1
 from jax_cwise import *
 assert reciprocal(4.0) == 0.25 and "fuse" in dir(cwise) and not hasattr(cwise, "absent")
+"""
+    run = python("-c", code)
+    assert run.returncode == 0, run.stderr
+
+
+def test_sparsify_may_be_imported_after_a_function_was_traced():
+    code = """
+import sys, jax.numpy as jnp, jax_cwise as cwise
+times = cwise.jit(lambda m, v: m @ v)
+times(jnp.eye(2), jnp.ones(2))
+assert "jax.experimental.sparse" not in sys.modules
+from jax.experimental import sparse
+matrix = sparse.BCOO.fromdense(2 * jnp.eye(2))
+assert sparse.sparsify(times)(matrix, jnp.ones(2)).tolist() == [2, 2]
 """
     run = python("-c", code)
     assert run.returncode == 0, run.stderr

@@ -1,5 +1,10 @@
 """`cwise.jit` is `jax.jit`, and gets kernels on each shard of a mesh."""
 
+import dataclasses
+import gc
+import weakref
+
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +13,7 @@ import pytest
 import training
 from helpers import assert_trees_close, cuda_text, random
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives, make_mesh, put
@@ -52,6 +58,104 @@ def test_it_is_jaxs_own_object():
     assert f.lower(tree(), 2).compile()(tree(), 2)[0][0] == 2
 
 
+WRAPPERS = {"jit": cwise.jit, "fuse": cwise.fuse}
+wrappers = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+
+
+@wrappers
+def test_wrapping_again_traces_and_compiles_nothing(wrap, caplog):
+    traces = []
+
+    def halve(tree):
+        traces.append(None)
+        return scale(tree, 0.5)
+
+    leaves = tree()
+    wrap(halve)(leaves)
+    with jax.log_compiles():
+        wrap(halve)(leaves)
+    assert len(traces) == 1 and not caplog.records
+    wrap(halve, implementation="xla")(leaves)
+    assert len(traces) == 2
+
+
+@wrappers
+def test_a_function_lives_as_long_as_its_wrapper(wrap):
+    def halve(tree):
+        return scale(tree, 0.5)
+
+    reference, wrapped = weakref.ref(halve), wrap(halve)
+    del halve
+    gc.collect()
+    assert wrapped(tree())[0][0] == 0.5 and wrapped.__wrapped__ is reference()
+    assert cloudpickle.loads(cloudpickle.dumps(wrapped))(tree())[0][0] == 0.5
+    del wrapped
+    gc.collect()
+    assert reference() is None
+
+
+@wrappers
+def test_callables_that_are_equal_or_have_no_hash(wrap):
+    @dataclasses.dataclass
+    class Scaler:
+        factor: float
+
+        def __call__(self, tree):
+            return scale(tree, self.factor)
+
+    class Doubler:
+        def twice(self, tree):
+            return scale(tree, 2)
+
+    doubler = Doubler()
+    first, second = wrap(doubler.twice), wrap(doubler.twice)
+    del first
+    gc.collect()
+    assert second(tree())[0][0] == 2 and wrap(Scaler(3))(tree())[0][0] == 3
+
+
+@jax.tree_util.register_pytree_node_class
+class Point:
+    def __init__(self, position, measure=abs):
+        self.position, self.measure = jnp.asarray(position), measure
+        assert self.position.ndim == 1 and measure is not None
+
+    def tree_flatten(self):
+        return (self.position, self.measure), None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+@pytest.mark.parametrize("wrap, measure", [(cwise.jit, 1.0), (cwise.fuse, abs)])
+def test_a_pytree_is_only_ever_rebuilt_from_real_leaves(wrap, measure):
+    doubled = wrap(lambda point: Point(2 * point.position, point.measure))
+    assert doubled(Point([1.0, 2.0], measure)).position.tolist() == [2, 4]
+    assert "no kernels" in doubled.explain(Point([1.0, 2.0], measure))
+
+
+@pytest.mark.parametrize("wrap", [cwise.jit, lambda f: jax.jit(cwise.fuse(f))])
+def test_a_results_layout_is_kept(wrap):
+    def f(tree):
+        return [with_layout_constraint(2 * x, Layout((1, 0))) for x in tree], tree[0] + 1
+
+    leaves = [jnp.arange(6.0).reshape(2, 3), jnp.ones((4, 5))]
+    ours, plain = (jax.tree.leaves(jit(f)(leaves)) for jit in (wrap, jax.jit))
+    assert [x.format.layout.major_to_minor for x in ours] == [(1, 0), (1, 0), (0, 1)]
+    assert_trees_close(ours, plain)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("wrap", [cwise.jit, lambda f, **own: jax.jit(cwise.fuse(f), **own)])
+def test_a_token_beside_a_donated_argument(wrap):
+    def f(token, tree):
+        return lax.after_all(token), scale(tree, 2)
+
+    _, result = wrap(f, donate_argnums=1)(lax.create_token(), [jnp.ones(2) + i for i in range(3)])
+    assert [x[0] for x in result] == [2, 4, 6]
+
+
 def test_methods():
     class Scaler:
         @cwise.jit(static_argnums=0)
@@ -74,6 +178,10 @@ def test_donation():
     [
         lambda a, b: (b.sum(), a.sum(), a, a),
         lambda a, b: (b.sum(), a.sum(), b, jnp.copy(b)),
+        lambda a, b: (b.sum(), a.sum(), a, a * 1),
+        lambda a, b: (b.sum(), a.sum(), a.T.T, (a + 1) - 1),
+        lambda a, b: (b.sum(), a.sum(), a, jnp.where(True, a, b)),
+        lambda a, b: (b.sum(), a.sum(), a, lax.optimization_barrier((a, b))[0]),
         lambda a, b: (b.sum(), a.sum(), jnp.zeros_like(a), jnp.zeros_like(a)),
     ],
 )
@@ -200,6 +308,18 @@ def test_work_that_xla_would_shard_otherwise_stays_with_it(kernel_calls, rng):
     args = put(mesh, squares, [P()] * 3), put(mesh, squares, [P()] * 3), put(mesh, x, P("a"))
     assert_like_plain_jax(f, *args)
     assert not kernel_calls and "sharding is unknown" in cwise.jit(f).explain(*args)
+
+
+def test_a_constraint_that_does_not_divide_a_leaf(kernel_calls, rng):
+    mesh = make_mesh("auto")
+
+    def f(tree):
+        split = NamedSharding(mesh, P("a"))
+        return [lax.with_sharding_constraint(jnp.cumsum(x), split) ** 2 + 1 for x in tree]
+
+    leaves = put(mesh, [random(rng, 5 + i, "f4") for i in range(14)], [P()] * 14)
+    assert_trees_close(cwise.jit(f)(leaves), jax.jit(f)(leaves))
+    assert kernel_calls == ["fuse"] and "do not divide" in cwise.jit(f).explain(leaves)
 
 
 def test_shard_map_inside(kernel_calls, rng):

@@ -1,9 +1,12 @@
 """`pack` and `Packed`: round trips, transformations, errors and storage."""
 
 import copy
+import dataclasses
 import decimal
+import gc
 import pickle
 import pickletools
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ from helpers import COMPLEX, FLOATS, INTEGERS, assert_bits, double, random_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import export, lax
-from jax.experimental import checkify
+from jax.experimental import checkify, serialize_executable
 
 import jax_cwise as cwise
 
@@ -26,6 +29,11 @@ SHAPES = [(), (0,), (1,), (3,), (2, 0), (7, 9), (1029,)]
 
 def repacked(f):
     return lambda packed: cwise.pack(f(packed.unpack()))
+
+
+def arrays_in(packed):
+    """All its leaves but the seal."""
+    return jax.tree.leaves(packed)[1:]
 
 
 def assert_identical(actual, expected):
@@ -47,7 +55,7 @@ def anywhere(request):
 def test_every_dtype_keeps_its_bits(anywhere, rng, dtype):
     tree = [jnp.asarray(random_bits(rng, shape, dtype)) for shape in SHAPES]
     packed = cwise.pack(tree)
-    assert len(jax.tree.leaves(packed)) == 3  # An empty array has a buffer of its own.
+    assert len(arrays_in(packed)) == 3  # An empty array has a buffer of its own.
     assert_identical(packed.unpack(), tree)
 
 
@@ -77,7 +85,7 @@ def test_any_number_of_leaves(count):
     """XLA takes minutes to compile the largest for a CPU."""
     tree = [np.full(1 + i % 3, i, "i4") for i in range(count)]
     packed = cwise.pack(tree)
-    assert len(jax.tree.leaves(packed)) == min(count, 1)
+    assert len(arrays_in(packed)) == min(count, 1)
     assert [x.tolist() for x in packed.unpack()] == [x.tolist() for x in tree]
 
 
@@ -109,18 +117,21 @@ def test_a_step_is_traced_once():
     assert step(step(step(packed))).unpack()[0] == 3 and len(traces) == 1
 
 
-def test_flattening_hashing_and_comparing_do_not_look_at_the_leaves():
+def test_equal_layouts_look_at_their_leaves_only_once():
     class Watched:
         comparisons = 0
+
+        def __hash__(self):
+            return 0
 
         def __eq__(self, other):
             Watched.comparisons += 1
             return True
 
-    first, second = (cwise.pack([Watched(), *[np.ones(2)] * 50]) for _ in range(2))
-    Watched.comparisons = 0
-    assert len({jax.tree.structure(first), jax.tree.structure(second)}) == 1
-    assert Watched.comparisons == 0 and len(jax.tree.leaves(first)) == 1
+    packs = [cwise.pack([Watched(), *[np.ones(2)] * 50]) for _ in range(3)]
+    for _ in range(5):
+        assert len(set(map(jax.tree.structure, packs))) == 1
+    assert Watched.comparisons == 2
 
 
 @pytest.mark.parametrize("pack", [cwise.pack, jax.jit(cwise.pack)])
@@ -128,9 +139,9 @@ def test_the_argument_outlives_a_donation(pack):
     large = jnp.ones(2**19)
     tree = [jnp.ones(3), jnp.ones(4), jnp.int32(1), large, large]
     packed = pack(tree)
-    assert len(jax.tree.leaves(packed)) == 4
+    assert len(arrays_in(packed)) == 4
     jax.jit(repacked(lambda tree: [x + 1 for x in tree]), donate_argnums=0)(packed)
-    assert all(x.is_deleted() for x in jax.tree.leaves(packed))
+    assert all(x.is_deleted() for x in arrays_in(packed))
     assert all((x == 1).all() for x in tree)
 
 
@@ -164,7 +175,7 @@ def test_derivatives(anywhere, tree, wrap):
 
 def test_each_is_the_others_transpose(tree):
     floats = tree["floats"]
-    (back,) = jax.linear_transpose(cwise.pack, floats)(cwise.pack(floats))
+    (back,) = jax.vjp(cwise.pack, floats)[1](cwise.pack(floats))
     assert_same(back, floats, "")
     hessians = [
         jax.hessian(lambda x, f=f: polynomial({**tree, "floats": f(x)}))(floats)
@@ -206,8 +217,9 @@ def test_64_bits_outlast_their_context(anywhere):
     "change", [lambda x: x[1:], lambda x: x[None], lambda x: x.astype("f2"), lambda x: x.shape[0]]
 )
 def test_arrays_that_no_longer_fit(tree, change):
+    changed = jax.tree.map(lambda x: change(x) if x.ndim else x, cwise.pack(tree))
     with pytest.raises(ValueError, match=r"no longer fit its layout: number 0 should be float32\["):
-        jax.tree.map(change, cwise.pack(tree)).unpack()
+        changed.unpack()
 
 
 def test_a_loop_whose_step_changes_the_layout(tree):
@@ -219,7 +231,7 @@ def test_a_loop_whose_step_changes_the_layout(tree):
 def test_keys_share_a_vector_with_integers():
     tree = {"key": jax.random.key(0), "raw": jax.random.PRNGKey(1), "count": np.uint32(7)}
     packed = cwise.pack(tree)
-    assert len(jax.tree.leaves(packed)) == 1
+    assert len(arrays_in(packed)) == 1
     assert_identical(packed.unpack(), jax.tree.map(jnp.asarray, tree))
 
 
@@ -271,41 +283,120 @@ def test_a_checkpoint_through_orbax(tree, tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", tree)
     assert_identical(restored, tree)
-    assert_identical(cwise.pack(restored), packed)
+    assert jax.tree.structure(cwise.pack(restored)) == jax.tree.structure(packed)
 
 
-def norm_layer(**changes):
-    arrays = {"bias": jnp.zeros(4), "scale": jnp.ones(4), "w": jnp.eye(2, 4)}
-    return {**arrays, "frozen": False, **changes}
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Scaled:
+    weights: list
+    factor: object = dataclasses.field(metadata={"static": True})
 
 
-def restored_without_unpacking(saved, target, path):
-    import orbax.checkpoint as ocp
-
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path / "state", cwise.pack(saved))
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(path / "state", cwise.pack(target)).unpack()
+@dataclasses.dataclass
+class Settings:
+    rate: float
 
 
-def test_a_saved_packed_is_restored_into_the_same_layout(tmp_path):
-    # Another process has other function objects, and a new state may be weakly typed.
-    saved = norm_layer(activation=lambda x: x, step=jnp.float32(7))
-    target = norm_layer(activation=lambda x: x, step=0.0, w=jnp.zeros((2, 4)))
-    restored = restored_without_unpacking(saved, target, tmp_path)
-    assert_bits(restored["w"], saved["w"])
-    assert restored["step"] == 7
+class Elementwise:
+    def __eq__(self, other):
+        return np.array([True, True])
+
+    def __hash__(self):
+        return 0
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
-        lambda tree: {name.replace("bias", "shift"): x for name, x in tree.items()},
-        lambda tree: tree | {"w": tree["w"].T},
-        lambda tree: tree | {"frozen": True},
-    ],
-    ids=["renamed", "transposed", "constant"],
-)
-def test_a_saved_packed_is_refused_by_another_tree_with_vectors_of_its_shape(tmp_path, other):
-    with pytest.raises(ValueError, match="of_cwise_layout"):
-        restored_without_unpacking(norm_layer(), other(norm_layer()), tmp_path)
+OBJECTS = {
+    "numbers": lambda: (2, 2.0, True, 1),
+    "mutable": lambda: (Settings(0.1), Settings(0.1)),
+    "sets": lambda: ({1}, {1}),
+    "elementwise ==": lambda: (Elementwise(), Elementwise()),
+    "text": lambda: (np.array(["a", "b"]), np.array(["a", "b"])),
+}
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_static_data_comes_back_as_the_object_that_was_given(name):
+    objects = OBJECTS[name]()
+    packs = [cwise.pack(Scaled([jnp.ones(2), jnp.ones(3)], x)) for x in objects]
+    assert all(packed.unpack().factor is x for packed, x in zip(packs, objects, strict=True))
+
+
+@pytest.mark.parametrize("name", list(OBJECTS)[1:])
+def test_a_step_gives_each_tree_its_own_constants(name):
+    step, objects = jax.jit(repacked(list)), OBJECTS[name]()
+    packs = [step(step(cwise.pack([x, jnp.ones(2), jnp.ones(3)]))) for x in objects]
+    assert all(packed.unpack()[0] is x for packed, x in zip(packs, objects, strict=True))
+
+
+def test_no_cache_keeps_a_users_object_alive():
+    leaf, static = Settings(0.1), Settings(0.2)
+    references = weakref.ref(leaf), weakref.ref(static)
+    cwise.pack(Scaled([leaf, jnp.ones(2), jnp.ones(3)], static)).unpack()
+    del leaf, static
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_compiled_step_can_be_serialised(tree):
+    packed = cwise.pack({**tree, "key": jax.random.key(0), "name": "a"})
+    structure = jax.tree.structure(packed)
+    assert pickle.loads(pickle.dumps(structure)) == structure
+    compiled = cwise.jit(repacked(lambda x: {**x, "n": double(x["n"])})).lower(packed).compile()
+    stored = pickle.dumps(serialize_executable.serialize(compiled))
+    step = serialize_executable.deserialize_and_load(
+        *pickle.loads(stored), execution_devices=jax.devices()[:1]
+    )
+    assert step(step(packed)).unpack()["n"] == [8, 12]
+
+
+TOO_WIDE = [np.int64(5_000_000_000), np.array([1, -(2**40)]), np.uint64(2**32), 1e300]
+TOO_WIDE += [np.array([np.inf, -1e39]), np.complex128(1e300j)]
+
+
+@pytest.mark.parametrize("value", TOO_WIDE, ids=str)
+def test_a_64_bit_value_that_does_not_fit_is_refused(value):
+    with pytest.raises(ValueError, match=r"tree\['x'\] holds .* out of the range.*x64"):
+        cwise.pack({"w": jnp.ones(2), "x": value})
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(cwise.pack([value, value]).unpack()[1], value)
+
+
+def test_a_64_bit_value_that_fits_is_narrowed():
+    tree = [np.int64(-7), np.array([np.inf, np.nan, 0.5]), np.uint64(2**32 - 1)]
+    assert_identical(cwise.pack(tree).unpack(), list(map(jnp.asarray, tree)))
+
+
+@pytest.mark.parametrize("size", [16, 300_000])
+def test_numpy_arrays_are_copied(size):
+    """On a CPU, JAX keeps memory that is aligned to 64 bytes."""
+    memory = np.zeros(4 * size + 64, "u1")
+    weights = memory[-memory.ctypes.data % 64 :][: 4 * size].view("f4")
+    packed = cwise.pack([weights, weights])
+    weights[:] = 1
+    assert not any(x.any() for x in packed.unpack())
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "float8_e4m3fn", "bfloat16", "float16"])
+def test_a_nan_keeps_its_bits_where_xla_moves_it(anywhere, rng, dtype):
+    tree = [jnp.asarray(random_bits(rng, (3, size), dtype)) for size in (500, 700)]
+    assert_identical(jax.vmap(cwise.Packed.unpack)(jax.vmap(cwise.pack)(tree)), tree)
+    through = cwise.jit(lambda tree: cwise.pack(tree).unpack(), implementation="xla")
+    assert_identical(through(tree), tree)
+
+
+def test_a_gradient_passes_through_a_batch_of_packed_halves():
+    def total(tree):
+        return sum((x * x).sum() for x in jax.vmap(lambda x: cwise.pack(x).unpack())(tree))
+
+    tree = [jnp.ones((2, 3), "bfloat16"), jnp.ones((2, 4), "bfloat16")]
+    assert_identical(jax.grad(total)(tree), double(tree))
+
+
+@pytest.mark.parametrize("place", ["a device", "a mesh"])
+def test_a_step_on_placed_arrays_compiles_once(place):
+    mesh = jax.make_mesh((8,), ("data",), devices=jax.devices("cpu"))
+    where = jax.NamedSharding(mesh, jax.P()) if place == "a mesh" else jax.devices("cpu")[1]
+    packed = cwise.pack(jax.device_put([np.ones(2, "f4"), np.ones(3, "f4")], where))
+    step = cwise.jit(repacked(double), donate_argnums=0)
+    assert step(step(step(packed))).unpack()[0].tolist() == [8, 8] and step._cache_size() == 1

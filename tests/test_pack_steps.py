@@ -249,6 +249,31 @@ def test_random_program(fuse, seed, number):
     assert_same((packed.unpack(), value), jax.jit(step)(state, s), description)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("donated", [(), 0])
+def test_a_leaf_that_is_filled_with_a_computed_scalar(rng, donated):
+    def step(state, _):
+        tree, record = state
+        total = sum((x * x).sum() for x in tree)
+        return ([x * total for x in tree], jnp.full_like(record, 2 * total)), ()
+
+    state = [draw(rng, 5 + i) for i in range(14)], np.zeros(5, "f4")
+    packed, _ = cwise.jit(on_packed(step), donate_argnums=donated)(cwise.pack(state), 0)
+    assert_same(packed.unpack(), jax.jit(step)(state, 0)[0], "")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_cast_of_a_traced_row_of_each_leaf(rng, is_packed):
+    def rows(packed, i):
+        tree, (own, _) = packed.unpack()
+        return [x[own if is_packed else i].astype("bfloat16") for x in tree]
+
+    tree = [draw(rng, (3, 5 + i)) for i in range(14)]
+    actual = cwise.jit(rows)(cwise.pack((tree, [1, 2])), np.int32(1))
+    assert_same(actual, [x[1].astype("bfloat16") for x in tree], "")
+
+
 def clipped_average(state, _):
     old, new = state
     scale = 1 / (1 + sum(abs(x).sum() for x in new))
@@ -263,7 +288,7 @@ def test_neighbours_are_one_job_that_leaves_the_gaps_alone(rng, monkeypatch, dty
     state = [[jnp.asarray(rng.integers(1, 3, shape), dtype) for shape in shapes] for _ in "ab"]
     packed, _ = cwise.jit(on_packed(clipped_average), donate_argnums=0)(cwise.pack(tuple(state)), 0)
     assert_trees_close(packed.unpack(), jax.jit(clipped_average)(state, 0)[0], rtol=1e-2)
-    assert cwise.tree.all_finite(packed)  # In a gap, y / y would be a NaN.
+    assert cwise.tree.all_finite(jax.tree.leaves(packed))  # In a gap, y / y would be a NaN.
 
 
 @pytest.mark.kernels
@@ -343,4 +368,4 @@ def test_explain_counts_buffers_and_says_when_to_pack():
     assert "buffers: 100 in, 100 out" in report and advice in report
     assert advice not in cwise.jit(step).explain(tree, large)
     report = cwise.jit(on_packed(step)).explain(jax.eval_shape(cwise.pack, tree), small)
-    assert report.endswith("buffers: 2 in, 2 out")
+    assert report.endswith("buffers: 3 in, 3 out")

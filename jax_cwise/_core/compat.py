@@ -77,3 +77,25 @@ def scan_counts(params: Any) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
+
+
+def key_array_converter(name: str, members: dict[str, Any]) -> Callable[[Any], Any]:
+    """A function that gives a concrete PRNG key these members, and passes anything else through."""
+    module = "jax._src.random.prng"
+    base, plain = private(module, "PRNGKeyArray"), private(module, "prngkeyarray_flatten")
+    sharders = private("jax._src.interpreters.pxla", "shard_arg_handlers")
+    fast_path = private("jax._src.tree_util", "dispatch_registry")
+    if None in (base, plain, sharders, fast_path):
+        return lambda x: x
+    subclass = type(base)(name, (base,), members)
+    # These two tables go by the exact type.
+    sharders[subclass] = sharders[base]
+    fast_path.register_node(subclass, plain, lambda impl, data: subclass(impl, *data))
+    return lambda x: subclass(x._impl, x._base_array) if type(x) is base else x
+
+
+def variable_of(x: Any) -> Any:
+    """The variable that stands for a traced array in the jaxpr that is being written, or None."""
+    while isinstance(x, jax.core.Tracer):  # One of `vmap`'s holds another.
+        x = getattr(x, "val", None)
+    return x if isinstance(x, private("jax.extend.core", "Var")) else None

@@ -3,8 +3,10 @@
 Neither is a dependency: if nobody has imported one, no tree can hold its objects.
 """
 
+import contextvars
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,8 +28,20 @@ def is_of_nnx(x: Any) -> bool:
     return "flax.nnx" in sys.modules and isinstance(x, nnx().Pytree | nnx().Variable)
 
 
-def is_of_equinox(x: Any) -> bool:
+def _is_of_equinox(x: Any) -> bool:
     return "equinox" in sys.modules and isinstance(x, sys.modules["equinox"].Module)
+
+
+def numbers_that_are_data(tree: Any) -> list[bool]:
+    """For each leaf, whether it is a Python number that stands for an array.
+
+    A `bool` is a flag, and Equinox tells its settings from its parameters by their being no arrays.
+    """
+    return [
+        type(x) in (int, float, complex) and not _is_of_equinox(node)
+        for node in jax.tree.leaves(tree, _is_of_equinox)
+        for x in jax.tree.leaves(node)
+    ]
 
 
 def has_nnx_objects(tree: Any) -> bool:
@@ -35,6 +49,7 @@ def has_nnx_objects(tree: Any) -> bool:
 
 
 def take_out_nnx_objects(tree: Any) -> tuple[Any, list[Any]]:
+    """The tree with markers in place of the objects, and the objects."""
     objects: list[Any] = []
 
     def replace(x: Any) -> Any:
@@ -53,3 +68,19 @@ def put_back(tree: Any, objects: list[Any]) -> Any:
     return jax.tree.map(
         lambda x: objects[x.position] if is_marker(x) else x, tree, is_leaf=is_marker
     )
+
+
+def split_nnx_objects(tree: Any) -> tuple[Any, Any]:
+    """A plain pytree that remembers which of the objects' variables are shared."""
+    rest, objects = take_out_nnx_objects(tree)
+    return rest, nnx().split(objects)
+
+
+def merge_nnx_objects(split: tuple[Any, Any]) -> Any:
+    return put_back(split[0], nnx().merge(*split[1]))
+
+
+# While a function is traced, this is told of each tree with NNX objects that it unpacks.
+nnx_watcher: contextvars.ContextVar[Callable[[Any], None] | None] = contextvars.ContextVar(
+    "jax_cwise_nnx_watcher", default=None
+)

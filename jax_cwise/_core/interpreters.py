@@ -4,7 +4,6 @@ They each have a table of rules, with one for `jit`. A primitive of ours that st
 borrows that one, so their answers are exactly those for the jaxpr.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import jit_p
 
-from jax_cwise._core import compat
+from jax_cwise._core import compat, imports
 
 # jaxpr_of(*avals, **params) is the closed jaxpr that an equation stands for.
 JaxprOf = Callable[..., Any]
@@ -42,15 +41,16 @@ def check_and_expand_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
 
 
 def sparsify_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
-    """Gives a primitive its rule for `sparsify`, if that is imported, which takes half a second."""
-    if (sparse := sys.modules.get("jax.experimental.sparse.transform")) is None:
-        return
+    """Gives a primitive its rule for `sparsify`, which we leave to users to import: it is slow."""
 
-    def rule(env: Any, *values: Any, **params: Any) -> Any:
-        jit_params = _jit_params(jaxpr_of(**params), primitive.name)
-        return sparse.sparse_rules_bcoo[jit_p](env, *values, **jit_params)
+    def register(sparse: Any) -> None:
+        def rule(env: Any, *values: Any, **params: Any) -> Any:
+            jit_params = _jit_params(jaxpr_of(**params), primitive.name)
+            return sparse.sparse_rules_bcoo[jit_p](env, *values, **jit_params)
 
-    sparse.sparse_rules_bcoo[primitive] = rule
+        sparse.sparse_rules_bcoo[primitive] = rule
+
+    imports.when_imported("jax.experimental.sparse.transform", register)
 
 
 def track_keys_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -95,6 +95,21 @@ def _unpack_with_jnp(
     return [take(slots.members[i]) for i in wanted]
 
 
+def _keeping_bits(move: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
+    """`move(*arrays)`, on integers where XLA would change the bits of a NaN."""
+    dtype = arrays[0].dtype
+    if (moved := dtypes.for_moving(dtype)) == dtype:
+        return move(*arrays)
+
+    @jax.custom_jvp
+    def on_bits(*arrays: Array) -> list[Array]:
+        results = move(*(lax.bitcast_convert_type(x, moved) for x in arrays))
+        return [lax.bitcast_convert_type(x, dtype) for x in results]
+
+    on_bits.defjvp(lambda primals, tangents: (on_bits(*primals), move(*tangents)))
+    return on_bits(*arrays)
+
+
 def _pack_type(*avals: Aval, slots: Slots) -> list[Aval]:
     on_a_mesh = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
     return [type_in(Slot(0, (slots.size,), weak_type=False), on_a_mesh)]
@@ -140,7 +155,7 @@ def _define(name: str, with_jnp: Any, abstract_eval: Any, transpose: Any) -> Pri
         if all(dim is None for dim in dims):
             results = primitive.bind(*args, **params)
             return results, [None] * len(results)
-        results = jax.vmap(functools.partial(with_jnp, **params), tuple(dims))(*args)
+        results = _keeping_bits(jax.vmap(functools.partial(with_jnp, **params), tuple(dims)), *args)
         return results, [0] * len(results)
 
     primitive = Primitive(f"cwise_{name}")
@@ -158,26 +173,17 @@ def _define(name: str, with_jnp: Any, abstract_eval: Any, transpose: Any) -> Pri
 def definition(primitive: Primitive, *avals: Aval, **params: Any) -> Any:
     """The closed jaxpr of what an equation with these operands computes."""
     with precision.enough_for([avals[0].dtype]):
-        return jax.make_jaxpr(functools.partial(_WITH_JNP[primitive], **params))(*avals)
+        move = functools.partial(_WITH_JNP[primitive], **params)
+        return jax.make_jaxpr(functools.partial(_keeping_bits, move))(*avals)
 
 
 def lower_with_jnp(primitive: Primitive, ctx: Any, *args: Any, **params: Any) -> Any:
-    dtype = ctx.avals_in[0].dtype
-    moved = dtypes.for_moving(dtype)
-
     # Leaves of one shape then share their machine code, which compiles three times as fast.
     if primitive is unpack_p and tuple(ctx.module_context.platforms) == ("cpu",):
         params["hides_offsets"] = True
-
-    def view(x: Array, dtype: np.dtype) -> Array:
-        return lax.bitcast_convert_type(x, dtype) if x.dtype != dtype else x
-
-    def move(*arrays: Array) -> list[Array]:
-        results = _WITH_JNP[primitive](*(view(x, moved) for x in arrays), **params)
-        return [view(x, dtype) for x in results]
-
-    with precision.enough_for([dtype]):
-        return mlir.lower_fun(move)(ctx, *args)
+    move = functools.partial(_WITH_JNP[primitive], **params)
+    with precision.enough_for([ctx.avals_in[0].dtype]):
+        return mlir.lower_fun(functools.partial(_keeping_bits, move))(ctx, *args)
 
 
 _WITH_JNP: dict[Primitive, Any] = {}

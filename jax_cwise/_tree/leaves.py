@@ -9,6 +9,7 @@ import jax
 from jax import Array
 
 from jax_cwise._core import arguments, columns
+from jax_cwise._tree.packed import Packed
 
 PyTree = Any
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,7 +71,17 @@ def _require_arrays(function: str, argument: str, tree: PyTree) -> None:
             ) from None
 
 
+def refuse_packed(function: str, argument: str, tree: PyTree) -> None:
+    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, Packed)):
+        if isinstance(node, Packed):
+            raise TypeError(
+                f"{function}: {argument}{jax.tree_util.keystr(path)} is a Packed, whose arrays are "
+                "not its tree's. Call its unpack() first."
+            )
+
+
 def flatten(function: str, tree: PyTree) -> Leaves:
+    refuse_packed(function, "tree", tree)
     pairs, structure = jax.tree.flatten_with_path(tree)
     names = ["tree" + jax.tree_util.keystr(path) for path, _ in pairs]
     arrays = [arguments.as_array(function, n, x) for n, (_, x) in zip(names, pairs, strict=True)]

@@ -1,68 +1,66 @@
 """`pack` and `Packed`: a pytree's many small arrays, held in a few."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cwise._core import arguments, compat, frameworks, sharding
+from jax_cwise._core import compat, cost, dtypes, frameworks, sharding
 from jax_cwise._ops import pack as primitives
+from jax_cwise._ops.pack import Slots
+from jax_cwise._tree import contents, seal
 from jax_cwise._tree import layout as layouts
 from jax_cwise._tree.layout import Constant, Layout
 
 T = TypeVar("T")
 
+_FLOAT0 = jax.dtypes.float0  # What a gradient has in place of integers and keys.
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class Packed(Generic[T]):
-    """A pytree of a few arrays that hold another pytree. `pack` makes one.
+    """A few arrays that hold a pytree. `pack` makes one, and `unpack` is the way to read it.
 
-    Which arrays those are is private, and may change between releases, so save `unpack()`.
-    Pickling does that by itself.
+    It passes through `jit`, loops, `vmap` and `device_put`, and can be pickled. Arithmetic on its
+    leaves, an optimiser and a checkpoint all need the tree, and raise an error that says so.
 
     Examples:
       >>> packed = cwise.pack({"w": jnp.ones((2, 3)), "b": jnp.zeros(3)})
-      >>> isinstance(packed, cwise.Packed), len(jax.tree.leaves(packed))
-      (True, 1)
+      >>> jax.jit(lambda packed: packed.unpack()["w"].sum())(packed).item()
+      6.0
     """
 
-    __slots__ = ("_arrays", "_layout")
+    __slots__ = ("_arrays", "_layout", "_seal")
 
-    def __init__(self, layout: Layout, arrays: Sequence[Any]) -> None:
+    def __init__(self, layout: Layout, own_seal: Any, arrays: Sequence[Any]) -> None:
         self._layout, self._arrays = layout, tuple(arrays)
+        self._seal = seal.with_clear_errors(own_seal)
 
     def unpack(self) -> T:
-        """The tree, with its structure, types and bits.
+        """The tree, with its structure, types and bits, and the very objects that are no arrays.
 
         Its large leaves are this object's own arrays, so donating either gives up those of both.
         """
-        layout = self._layout
-        _check_fit(layout, self._arrays)
-        layouts.note_unpacked(layout)
-        values: list[Any] = [getattr(leaf, "value", None) for leaf in layout.leaves]
-        for position, x in zip(layout.loose, self._arrays[len(layout.vectors) :], strict=True):
-            values[position] = x
-        for number, (vector, x) in enumerate(zip(layout.vectors, self._arrays, strict=False)):
-            take = _no_tangents if x.dtype == jax.dtypes.float0 else _unpack_vector
-            for position, leaf in zip(vector.positions, take(x, layout, number), strict=True):
-                values[position] = leaf
-        tree = layout.structure.unflatten(values)
-        if not layout.has_nnx_objects:
-            return tree
-        return frameworks.put_back(tree[0], frameworks.nnx().merge(*tree[1]))
+        return tree_in(self._layout, self._arrays)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
-        return self._arrays, self._layout
+        return (self._seal, *self._arrays), self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        return list(zip(self._layout.array_keys, self._arrays, strict=True)), self._layout
+        named = [(jax.tree_util.SequenceKey(i), x) for i, x in enumerate(self._arrays)]
+        return [(seal.NAME, self._seal), *named], self._layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout, arrays: Sequence[Any]) -> "Packed[Any]":
-        return cls(layout, arrays)
+    def tree_unflatten(cls, layout: Layout, leaves: Sequence[Any]) -> "Packed[Any]":
+        own_seal, *arrays = leaves
+        # A filter for floats, such as Equinox's for gradients, would drop the seal unread.
+        if own_seal is None and any(isinstance(x, Array) for x in arrays):
+            raise TypeError(f"jax_cwise: a filter cannot tell its leaves apart, as {seal.ADVICE}")
+        if isinstance(own_seal, np.ndarray | jax.core.Tracer) and own_seal.dtype == _FLOAT0:
+            own_seal = seal.beside(arrays, own_seal.shape)  # A gradient is sealed too.
+        return cls(layout, own_seal, arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pack, (self.unpack(),)
@@ -79,8 +77,8 @@ def pack(tree: T) -> Packed[T]:
 
     Args:
       tree: Any pytree. Its Python ints and floats become arrays, as under `jax.jit`, except in an
-        Equinox module. Its other leaves that are no arrays are constants. It is copied, so it
-        stays valid when the result is donated.
+        Equinox module. Its other leaves that are no arrays are constants. Its arrays are copied,
+        so it stays valid when the result is donated.
 
     Examples:
       >>> @cwise.jit(donate_argnums=0)
@@ -90,69 +88,61 @@ def pack(tree: T) -> Packed[T]:
       >>> state.unpack()["b"].tolist()
       [1.0, 1.0, 1.0]
     """
-    # As plain pytrees, NNX's objects would forget which of their variables are shared.
-    plain: Any = tree
-    if has_nnx_objects := frameworks.has_nnx_objects(tree):
-        rest, objects = frameworks.take_out_nnx_objects(tree)
-        plain = rest, frameworks.nnx().split(objects)
-    values = list(_arrays_and_constants(plain))
-    layout = layouts.of(plain, values, has_nnx_objects)
-    vectors = [
-        _pack_vector([values[i] for i in vector.positions], layout, number)
-        for number, vector in enumerate(layout.vectors)
-    ]
-    return Packed(layout, [*vectors, *(_own_copy(values[i]) for i in layout.loose)])
+    plain, values, has_nnx_objects = contents.of(tree)
+    layout = layouts.of(plain, values, has_nnx_objects, cost.most_bytes_to_pack())
+    arrays = arrays_for(layout, values)
+    return Packed(layout, seal.beside(arrays), arrays)
 
 
 # Pickles store this name.
 pack.__module__ = Packed.__module__ = "jax_cwise"
 
 
-def _arrays_and_constants(tree: Any) -> Iterator[Any]:
-    for path, node in jax.tree.leaves_with_path(tree, frameworks.is_of_equinox):
-        # Equinox tells its parameters from its settings by whether they are arrays.
-        numbers = () if frameworks.is_of_equinox(node) else (int, float, complex)
-        for x in jax.tree.leaves(node):
-            if isinstance(x, jax.ShapeDtypeStruct):
-                raise TypeError(
-                    f"pack: tree{jax.tree_util.keystr(path)} has a ShapeDtypeStruct, which holds "
-                    "no values. For the type of a Packed, use jax.eval_shape(pack, tree)."
-                )
-            if isinstance(x, Array | np.ndarray | np.number | np.bool_):
-                yield x
-            elif type(x) in numbers:
-                yield jnp.asarray(x)
-            else:
-                yield Constant(arguments.exact_text(x), x)
+def arrays_for(layout: Layout, values: Sequence[Any]) -> list[Any]:
+    vectors = [_pack_vector([values[i] for i in x.positions], x.slots) for x in layout.vectors]
+    return vectors + [_own_copy(values[i]) for i in layout.loose]
+
+
+def tree_in(layout: Layout, arrays: Sequence[Any]) -> Any:
+    _check_fit(layout, arrays)
+    layouts.note_unpacked(layout)
+    values: list[Any] = [x.value if isinstance(x, Constant) else None for x in layout.leaves]
+    for position, x in zip(layout.loose, arrays[len(layout.vectors) :], strict=True):
+        values[position] = x
+    for vector, x in zip(layout.vectors, arrays, strict=False):
+        leaves: list[Any] = [layout.leaves[i] for i in vector.positions]
+        if x.dtype == _FLOAT0:
+            members = [np.zeros(leaf.shape, x.dtype) for leaf in leaves]
+        else:
+            members = _unpack_vector(x, vector.slots, tuple(leaf.key_impl for leaf in leaves))
+        for position, member in zip(vector.positions, members, strict=True):
+            values[position] = member
+    tree = layout.structure.unflatten(values)
+    if layout.has_nnx_objects:
+        tree = frameworks.merge_nnx_objects(tree)
+        if watch := frameworks.nnx_watcher.get():
+            watch(tree)
+    return tree
 
 
 def _own_copy(x: Any) -> Any:
-    if isinstance(x, jax.core.Tracer) or x.dtype == jax.dtypes.float0:
+    if isinstance(x, jax.core.Tracer) or x.dtype == _FLOAT0:
         return x
     return jax.device_put(x, may_alias=False)
 
 
-@compat.inline_jit("layout", "number")
-def _pack_vector(arrays: list[Array], layout: Layout, number: int) -> Array:
-    vector = layout.vectors[number]
-    stored = [x if x.dtype == vector.dtype else jax.random.key_data(x) for x in arrays]
-    return primitives.pack(stored, vector.slots)
+@compat.inline_jit("slots")
+def _pack_vector(arrays: list[Array], slots: Slots) -> Array:
+    stored = [jax.random.key_data(x) if dtypes.is_key(x.dtype) else x for x in arrays]
+    return primitives.pack(stored, slots)
 
 
-@compat.inline_jit("layout", "number")
-def _unpack_vector(array: Array, layout: Layout, number: int) -> list[Array]:
-    vector = layout.vectors[number]
-    leaves: list[Any] = [layout.leaves[i] for i in vector.positions]
+@compat.inline_jit("slots", "key_impls")
+def _unpack_vector(array: Array, slots: Slots, key_impls: tuple[Any, ...]) -> list[Any]:
     return [
-        x if leaf.key_impl is None else jax.random.wrap_key_data(x, impl=leaf.key_impl)
-        for x, leaf in zip(primitives.unpack(array, vector.slots), leaves, strict=True)
+        x if impl is None else jax.random.wrap_key_data(x, impl=impl)
+        for x, impl in zip(primitives.unpack(array, slots), key_impls, strict=True)
     ]
-
-
-def _no_tangents(array: Any, layout: Layout, number: int) -> list[Any]:
-    """What a gradient has in place of integers and keys."""
-    leaves: list[Any] = [layout.leaves[i] for i in layout.vectors[number].positions]
-    return [np.zeros(leaf.shape, array.dtype) for leaf in leaves]
 
 
 def _check_fit(layout: Layout, arrays: Sequence[Any]) -> None:
@@ -166,7 +156,7 @@ def _check_fit(layout: Layout, arrays: Sequence[Any]) -> None:
         if isinstance(x, Array | np.ndarray | np.generic):
             aval = jax.typeof(x)
             is_split = number < len(layout.vectors) and any(sharding.spec_of(aval))
-            if aval.shape == shape and aval.dtype in (dtype, jax.dtypes.float0) and not is_split:
+            if aval.shape == shape and aval.dtype in (dtype, _FLOAT0) and not is_split:
                 continue
             found = str(aval)
         raise ValueError(

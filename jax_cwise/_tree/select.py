@@ -10,7 +10,7 @@ from jax_cwise._core import arguments, cost
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.compat import inline_jit
 from jax_cwise._ops.select import Reuse, select_leaves, typed_int
-from jax_cwise._tree.leaves import PyTree, naming_bad_leaves
+from jax_cwise._tree.leaves import PyTree, naming_bad_leaves, refuse_packed
 
 
 @naming_bad_leaves("tree.select", "x", "y")
@@ -53,6 +53,8 @@ def select(
 
 @inline_jit("implementation", "reuse")
 def _select(cond: Any, x: PyTree, y: PyTree, implementation: Implementation, reuse: Reuse) -> Any:
+    if getattr(cond, "ndim", 0) > 0:  # A scalar picks a whole tree, however that is stored.
+        refuse_packed("tree.select", "x", x)
     branches = list(zip(_paths(x), jax.tree.leaves(x), jax.tree.leaves(y), strict=True))
     arguments.check_implementation("tree.select", implementation)
     policy = cost.policy_of_a_tree_op(implementation)

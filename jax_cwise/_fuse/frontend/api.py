@@ -9,7 +9,7 @@ import jax
 
 from jax_cwise._core import arguments, compat, frameworks
 from jax_cwise._core.arguments import Implementation
-from jax_cwise._fuse.frontend import calls, changes, explain, nnx, primitive
+from jax_cwise._fuse.frontend import calls, changes, explain, nnx, primitive, sharing
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -79,6 +79,30 @@ def fuse(
         return functools.partial(fuse, reuse=reuse, implementation=implementation)
     if not callable(fn):
         raise TypeError(f"fuse: fn must be callable; got {type(fn).__name__}")
+    _reuse_finder(fn, reuse)  # It rejects a bad `reuse` now.
+    (on_arrays, on_state), original = sharing.wrapped_once(_traced, fn, reuse, implementation)
+
+    @functools.wraps(fn)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if compat.option("jax_disable_jit"):
+            return original(*args, **kwargs)
+        if frameworks.has_nnx_objects((args, kwargs)):
+            return nnx.call(on_state, args, kwargs)
+        return nnx.merge_result(on_arrays(*args, **kwargs))
+
+    def describe(describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
+        on_arrays, on_state = _traced(original, reuse, implementation)
+        if frameworks.has_nnx_objects((args, kwargs)):
+            return nnx.explaining(functools.partial(on_state.describe, describe_plan), args, kwargs)
+        return on_arrays.describe(describe_plan, *args, **kwargs)
+
+    return explain.add_methods(fused, describe)
+
+
+def _traced(
+    fn: Callable[..., Any], reuse: tuple[Any, ...], implementation: Implementation
+) -> tuple["_Traced", "_Traced"]:
+    """The function for calls without NNX objects, and the one for `nnx.call`."""
     reused_in = _reuse_finder(fn, reuse)
 
     def reused_leaves(args: Any, kwargs: Any) -> list[Any]:
@@ -89,7 +113,9 @@ def fuse(
         return jax.tree.leaves((split, reused_in(*others))) if reuse else []
 
     checked = functools.partial(changes.call_losing_nothing, fn)
-    on_arrays = _Traced(fn, checked, reused_leaves, implementation)
+    on_arrays = _Traced(
+        fn, lambda *call: nnx.split_result(checked(*call)), reused_leaves, implementation
+    )
     with_state = nnx.functional(checked)
     on_state = _Traced(
         with_state,
@@ -97,22 +123,7 @@ def fuse(
         lambda args, _: reused_state(*args),
         implementation,
     )
-
-    @functools.wraps(fn)
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        if compat.option("jax_disable_jit"):
-            return fn(*args, **kwargs)
-        primitive.meet_sparsify()
-        if frameworks.has_nnx_objects((args, kwargs)):
-            return nnx.call(on_state, args, kwargs)
-        return on_arrays(*args, **kwargs)
-
-    def describe(describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
-        if frameworks.has_nnx_objects((args, kwargs)):
-            return nnx.explaining(functools.partial(on_state.describe, describe_plan), args, kwargs)
-        return on_arrays.describe(describe_plan, *args, **kwargs)
-
-    return explain.add_methods(fused, describe)
+    return on_arrays, on_state
 
 
 class _Traced:
@@ -128,7 +139,7 @@ class _Traced:
         self._fn, self._call, self._reused, self._implementation = fn, call, reused, implementation
 
         def bind(frame: calls.Frame, arrays: list[Any]) -> Any:
-            args, kwargs = frame.fill_alone(arrays)
+            args, kwargs = frame.named(arrays, *frame.fill(arrays))
             return self._on_arrays_alone(frame)(*args, **kwargs)
 
         bind.__name__ = getattr(fn, "__name__", "fused")
@@ -140,11 +151,11 @@ class _Traced:
 
     def describe(self, describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
         frame, arrays = calls.split_arguments(args, kwargs)
-        args, kwargs = frame.fill_alone(arrays)
+        args, kwargs = frame.named(arrays, args, kwargs)
         return explain.lowering(jax.jit(self._on_arrays_alone(frame)), args, kwargs, describe_plan)
 
     def _on_arrays_alone(self, frame: calls.Frame) -> Callable[..., Any]:
-        """The fused function, for arguments that have None in place of the frame's leaves."""
+        """The fused function, for the arguments that `Frame.named` gives."""
 
         @functools.wraps(self._fn, updated=())
         def unfused(*args: Any, **kwargs: Any) -> Any:
@@ -153,7 +164,7 @@ class _Traced:
 
         @functools.wraps(self._fn, updated=())
         def fused(*args: Any, **kwargs: Any) -> Any:
-            reused = self._reused(args, kwargs)
+            reused = self._reused(*frame.fill(jax.tree.leaves((args, kwargs))))
             return primitive.call(unfused, args, kwargs, reused, self._implementation)
 
         return fused

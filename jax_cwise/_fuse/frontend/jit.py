@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jax_cwise._core import arguments, compat
+from jax_cwise._core import arguments, compat, frameworks
 from jax_cwise._core.arguments import Implementation
-from jax_cwise._fuse.frontend import explain, nnx, primitive
+from jax_cwise._fuse.frontend import explain, primitive, sharing
 
 
 def jit(
@@ -45,20 +45,25 @@ def jit(
         return functools.partial(jit, implementation=implementation, **options)
     jax.jit(fn, **options)  # Its errors then describe `fn`, and not our wrapper.
 
-    def make() -> Any:
-        @functools.wraps(fn, updated=())
-        def fused(*args: Any, **kwargs: Any) -> Any:
-            if compat.option("jax_disable_jit"):
-                return fn(*args, **kwargs)
-            primitive.meet_sparsify()
-            return _call_fused(nnx.watching_for_lost_updates(fn), args, kwargs, implementation)
-
-        return jax.jit(fused, **options)
+    fused, original = sharing.wrapped_once(_fused, fn, implementation)
+    jitted: Any = jax.jit(fused, **options)
+    jitted.__wrapped__ = original
 
     def describe(describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
-        return explain.lowering(make(), args, kwargs, describe_plan)
+        uncached = jax.jit(_fused(original, implementation), **options)
+        return explain.lowering(uncached, args, kwargs, describe_plan)
 
-    return explain.add_methods(make(), describe)
+    return explain.add_methods(jitted, describe)
+
+
+def _fused(fn: Callable[..., Any], implementation: Implementation) -> Callable[..., Any]:
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if compat.option("jax_disable_jit"):
+            return fn(*args, **kwargs)
+        return _call_fused(fn, args, kwargs, implementation)
+
+    return fused
 
 
 def _call_fused(
@@ -75,6 +80,8 @@ def _call_fused(
         def either(new: Any, original: Any) -> Any:
             return original if new is None else new
 
+        if frameworks.has_nnx_objects((traced, named)) and (watch := frameworks.nnx_watcher.get()):
+            watch((*traced, named))
         return fn(
             *map(either, traced, args),
             **{name: either(named[name], x) for name, x in kwargs.items()},

@@ -1,19 +1,12 @@
 """Flax NNX's objects, which functions change in place."""
 
-import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from jax_cwise._core.frameworks import (
-    has_nnx_objects,
-    is_of_nnx,
-    nnx,
-    put_back,
-    take_out_nnx_objects,
-)
+from jax_cwise._core import frameworks
+from jax_cwise._core.frameworks import nnx, put_back, take_out_nnx_objects
 
 _TAG = "jax_cwise"
 
@@ -39,7 +32,7 @@ def functional(fn: Callable[..., Any]) -> Callable[..., Any]:
         result = fn(args, kwargs)
         changed = [x for x, old in zip(objects, before, strict=True) if _has_changed(x, old)]
         with nnx().split_context(_TAG) as context:  # Until this ends, NNX holds on to the tracers.
-            if not changed:
+            if not changed and not frameworks.has_nnx_objects(result):
                 return None, result
             result, returned = take_out_nnx_objects(result)
             return context.split([changed, returned]), result
@@ -69,30 +62,16 @@ def explaining(explain: Callable[..., str], args: Any, kwargs: Any) -> str:
         return explain(*split_arguments(args, kwargs))
 
 
-def _ids(tree: Any) -> set[int]:
-    return set(map(id, jax.tree.leaves(tree)))
+class _SplitResult(NamedTuple):
+    split: Any
 
 
-def watching_for_lost_updates(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` for a plain `jit`, which hands no changes back to the caller."""
+def split_result(result: Any) -> Any:
+    """For a function without such arguments. As a plain pytree, an object would lose its ties."""
+    has_objects = frameworks.has_nnx_objects(result)
+    return _SplitResult(frameworks.split_nnx_objects(result)) if has_objects else result
 
-    @functools.wraps(fn)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if not has_nnx_objects((args, kwargs)):
-            return fn(*args, **kwargs)
-        nodes = jax.tree.leaves((args, kwargs), lambda x: isinstance(x, nnx().Variable))
-        before = [(x, jax.tree.leaves(x)) for x in nodes if is_of_nnx(x)]
-        result = fn(*args, **kwargs)
-        returned = _ids(result)
-        lost = [x for x, old in before if _ids(x) - _ids(old) - returned]
-        message = (
-            "jit: the function changes a Flax NNX argument and does not return it, so the change "
-            "is lost, as under jax.jit. Return the object, or write nnx.jit(cwise.fuse(fn))."
-        )
-        if any(isinstance(x, nnx().Param) for x in lost):
-            raise ValueError(message)
-        if lost:  # Dropping statistics or a random stream's count may be meant.
-            warnings.warn(message, stacklevel=1)
-        return result
 
-    return watched
+def merge_result(result: Any) -> Any:
+    is_split = isinstance(result, _SplitResult)
+    return frameworks.merge_nnx_objects(result.split) if is_split else result

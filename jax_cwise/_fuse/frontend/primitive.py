@@ -10,14 +10,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Var, jaxprs_in_params
 from jax.interpreters import mlir, xla
 from jax.interpreters import partial_eval as pe
 
 from jax_cwise._core import call_rules, compat, interpreters
 from jax_cwise._core.arguments import Implementation
-from jax_cwise._fuse.frontend import lowering
+from jax_cwise._fuse.frontend import lost_updates, lowering
 from jax_cwise._fuse.planner.graph import Jaxpr, fuse_p
+
+_LAYOUT_CONSTRAINTS = [
+    compat.private("jax._src.pjit", f"{name}_p")
+    for name in ("layout_constraint", "sharding_constraint", "relayout")
+]
 
 
 def call(
@@ -33,7 +38,7 @@ def call(
     if is_debugging and not any(isinstance(x, jax.core.Tracer) for x in leaves):
         return function(*args, **kwargs)  # JAX is running it again, to find the op to blame.
 
-    closed, result = jax.make_jaxpr(function, return_shape=True)(*args, **kwargs)
+    closed, structure = _trace(function, args, kwargs)
     if _uses_refs(closed.jaxpr):
         return function(*args, **kwargs)  # A plan would not keep reads and writes in order.
 
@@ -48,12 +53,38 @@ def call(
         reuse=tuple(id(x) in reused_ids for x in operands),
         implementation=implementation,
     )
-    return jax.tree.unflatten(jax.tree.structure(result), results)
+    return structure.unflatten(_with_layouts(jaxpr, results))
 
 
-def meet_sparsify() -> None:
-    """To be called before any cached trace is used, since `sparsify` may be imported after it."""
-    interpreters.sparsify_as(fuse_p, _jaxpr_of)
+def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jaxpr, Any]:
+    """The jaxpr and the result's structure. A result may not be one that can hold mere types."""
+    structures, watch = [], lost_updates.Watch()
+
+    @functools.wraps(function, updated=())
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with watch.while_tracing():
+            result = function(*args, **kwargs)
+        structures.append(jax.tree.structure(result))
+        return result
+
+    closed = jax.make_jaxpr(watched)(*args, **kwargs)
+    watch.check(closed.jaxpr)
+    return closed, structures[0]
+
+
+def _with_layouts(jaxpr: Any, results: list[Any]) -> list[Any]:
+    """Constrains results again, since `jit` takes their layouts only from its own equations."""
+    constraints = {
+        eqn.outvars[0]: eqn
+        for eqn in jaxpr.eqns
+        if eqn.primitive in _LAYOUT_CONSTRAINTS and eqn.params.get("layout", True) is not None
+    }
+
+    def constrained(var: Any, x: Any) -> Any:
+        eqn = constraints.get(var) if isinstance(var, Var) else None
+        return x if eqn is None else eqn.primitive.bind(x, **eqn.params)
+
+    return list(map(constrained, jaxpr.outvars, results))
 
 
 def _jaxpr_of(*_: Any, call_jaxpr: Jaxpr, **__: Any) -> Jaxpr:
@@ -84,6 +115,7 @@ call_rules.register(fuse_p)
 fuse_p.def_impl(functools.partial(xla.apply_primitive, fuse_p))
 pe.dce_rules[fuse_p] = _keeping_reuse_in_step(pe.dce_rules[fuse_p])
 interpreters.check_and_expand_as(fuse_p, _jaxpr_of)
+interpreters.sparsify_as(fuse_p, _jaxpr_of)
 interpreters.track_keys_as(fuse_p, _jaxpr_of)
 # A cached rule would be lowered apart from the program, and could not see its caller.
 mlir.register_lowering(fuse_p, lowering.lower, cacheable=False)
