@@ -295,6 +295,36 @@ def total_along_an_axis(scope):
     return scope.each(use, has_rows)
 
 
+@step
+def total_as_a_leaf(scope):
+    """As the gradient of a bias of one element is."""
+    reduce, tree = scope.choose(REDUCTIONS), scope.tree()
+    totals = [jnp.broadcast_to(reduce(wide(scope.choose(tree))), x.shape) for x in tree]
+    return [like(wrapped(y + wide(x)), x) for x, y in zip(tree, totals, strict=True)]
+
+
+@step
+def dot(scope):
+    return scope.each(lambda x, y: small(x - like(wrapped(jnp.vdot(wide(x), wide(y))), x)))
+
+
+@step
+def gradient(scope):
+    other = list(map(wide, scope.tree()))
+
+    def loss(tree, vector, scalar):
+        terms = (
+            x * y * (vector if has_the_width(x) else scalar)
+            for x, y in zip(tree, other, strict=True)
+        )
+        return sum(x.sum() for x in terms)
+
+    arguments = list(map(wide, scope.tree())), scope.vector, wide(scope.scalar())
+    tree, scope.vector, scalar = jax.tree.map(wrapped, jax.grad(loss, (0, 1, 2))(*arguments))
+    scope.scalars.append(scalar)
+    return tree
+
+
 # ---- Operands that leaves of different sizes share ----
 
 
@@ -386,6 +416,19 @@ def while_loop(scope):
 def call(scope):
     wrap = scope.choose([jax.jit, jax.checkpoint])
     return scope.carrying(lambda state, f: wrap(f)(state))
+
+
+@step
+def on_each_shard(scope):
+    if scope.mesh is None or scope.depth > 0:
+        return own_total(scope)
+    tree = scope.tree()
+    specs = [PartitionSpec("a") if x.ndim and len(x) % 4 == 0 else PartitionSpec() for x in tree]
+
+    def local(tree):
+        return [small(x - like(wrapped(wide(x).sum()), x)) for x in tree]
+
+    return jax.shard_map(local, mesh=scope.mesh, in_specs=(specs,), out_specs=specs)(tree)
 
 
 @step

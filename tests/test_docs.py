@@ -12,7 +12,7 @@ import pytest
 import jax_cwise as cwise
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (cwise, cwise.tree, cwise.optax)

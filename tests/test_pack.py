@@ -394,9 +394,13 @@ def test_a_gradient_passes_through_a_batch_of_packed_halves():
 
 
 @pytest.mark.parametrize("place", ["a device", "a mesh"])
-def test_a_step_on_placed_arrays_compiles_once(place):
+def test_a_step_on_placed_arrays_compiles_once(place, caplog):
     mesh = jax.make_mesh((8,), ("data",), devices=jax.devices("cpu"))
     where = jax.NamedSharding(mesh, jax.P()) if place == "a mesh" else jax.devices("cpu")[1]
     packed = cwise.pack(jax.device_put([np.ones(2, "f4"), np.ones(3, "f4")], where))
     step = cwise.jit(repacked(double), donate_argnums=0)
-    assert step(step(step(packed))).unpack()[0].tolist() == [8, 8] and step._cache_size() == 1
+    packed = step(packed)
+    with jax.log_compiles():
+        packed = step(step(packed))
+    assert not any("compilation" in record.message for record in caplog.records)
+    assert packed.unpack()[0].tolist() == [8, 8]

@@ -78,10 +78,24 @@ def test_a_use_of_its_leaves(tree, name, wrap):
         wrap(USES[name])(cwise.pack(tree))
 
 
+def test_counting_its_parameters(tree):
+    with pytest.raises(TypeError, match=r"unpack\(\) first"):
+        optax.tree.size(cwise.pack(tree))
+
+
 def test_a_steps_result_refuses_as_clearly(tree):
     step = jax.jit(lambda packed: cwise.pack(packed.unpack()), donate_argnums=0)
     with pytest.raises(TypeError, match=r"unpack\(\) first"):
         optax.tree.norm(step(step(cwise.pack(tree))))
+
+
+def within(mode):
+    def twice(packed):
+        step = cwise.jit(lambda packed: cwise.pack(packed.unpack()))
+        with mode(True):
+            return step(step(packed))
+
+    return twice
 
 
 KEEPING = {
@@ -89,6 +103,13 @@ KEEPING = {
     "tree.select": lambda packed: cwise.tree.select(True, packed, packed),
     "copy": lambda packed: jax.tree.map(jnp.copy, packed),
     "the host": lambda packed: jax.device_put(jax.device_get(jax.block_until_ready(packed))),
+    "a loop": lambda packed: jax.lax.fori_loop(0, 2, lambda _, x: cwise.pack(x.unpack()), packed),
+    "no jit": within(jax.disable_jit),
+    "debug_nans": within(jax.debug_nans),
+    "debug_key_reuse": within(jax.debug_key_reuse),
+    "another device": lambda packed: jax.device_put(
+        jax.device_put(packed, jax.devices("cpu")[1]), jax.devices()[0]
+    ),
     "a constant": lambda packed: jax.jit(lambda: packed)(),
     "filter_jit": eqx.filter_jit(lambda packed: packed),
     "nnx.jit": nnx.jit(cwise.fuse(lambda packed: packed)),

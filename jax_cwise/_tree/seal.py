@@ -60,16 +60,14 @@ def _new(_: Array | None, shape: tuple[int, ...]) -> Array:
 
 _new_beside = jax.jit(_new, static_argnums=1, keep_unused=True)
 
-# Outside a trace, the methods of a key fail without naming its dtype.
-_REFUSED = (
+# Outside a trace, these would fail without naming the dtype, or count the gaps as parameters.
+_METHODS = (
     "__array__ __complex__ __float__ __int__ all any argmax argmin astype clip conj conjugate "
     "cumsum dot item max mean min prod round std sum tobytes tolist var view"
 )
-with_clear_errors = compat.key_array_converter(
-    "Seal",
-    {
-        **dict.fromkeys(_REFUSED.split(), _refuse),
-        "real": property(_refuse),
-        "imag": property(_refuse),
-    },
-)
+_MEMBERS: dict[str, Any] = {
+    **dict.fromkeys(_METHODS.split(), _refuse),
+    **dict.fromkeys(["imag", "real", "size"], property(_refuse)),
+    "nbytes": 0,
+}
+with_clear_errors = compat.key_array_converter("Seal", _MEMBERS)
