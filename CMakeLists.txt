@@ -57,7 +57,7 @@ foreach(header IN LISTS headers)
 endforeach()
 file(WRITE ${PROJECT_BINARY_DIR}/device_headers.inc "${embedded}")
 
-file(GLOB sources CONFIGURE_DEPENDS kernels/ops/*.cu kernels/host/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS kernels/ops/*.cu kernels/host/*.cc kernels/host/frozen/*.cc)
 nanobind_add_module(_kernels STABLE_ABI NOMINSIZE kernels/module.cc ${sources})
 set_target_properties(_kernels PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cwise._fuse.codegen import nvrtc
+from jax_cwise._compiler.cuda import nvrtc
 
 Step = Callable[..., Any]
 Timer = Callable[[], float]  # Runs once, and returns microseconds per step.

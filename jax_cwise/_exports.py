@@ -1,9 +1,9 @@
 """The public names, which `jax_cwise` loads on first use."""
 
 from jax_cwise import optax, tree
-from jax_cwise._fuse.frontend import packs  # noqa: F401 (It registers lowerings.)
-from jax_cwise._fuse.frontend.api import fuse
-from jax_cwise._fuse.frontend.jit import jit
+from jax_cwise._compiler.frontend import packs  # noqa: F401 (It registers lowerings.)
+from jax_cwise._compiler.frontend.api import fuse
+from jax_cwise._compiler.frontend.jit import jit
 from jax_cwise._info import info
 from jax_cwise._ops.activation_grads import (
     inv_grad,

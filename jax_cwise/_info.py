@@ -6,8 +6,8 @@ import platform
 
 import jax
 
+from jax_cwise._compiler.cuda import nvrtc
 from jax_cwise._core import native
-from jax_cwise._fuse.codegen import nvrtc
 
 
 @dataclasses.dataclass(frozen=True)

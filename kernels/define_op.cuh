@@ -62,7 +62,7 @@ struct Elementwise {
   static constexpr bool kGated = false;  // See device/elementwise.cuh.
   static constexpr bool kTrees = false;  // Whether many leaves share a launch.
   template <class Functor, class Signature>
-  using Loop = MapOp<Functor, Signature>;
+  using Traversal = MapOp<Functor, Signature>;
   static const Handler* Bind(const Op& op) { return BindMap(op); }
 };
 
@@ -71,37 +71,38 @@ struct Summed {
   static constexpr bool kGated = false;
   static constexpr bool kTrees = true;
   template <class Functor, class Signature>
-  using Loop = ReduceOp<Functor, Signature>;
+  using Traversal = ReduceOp<Functor, Signature>;
   static const Handler* Bind(const Op& op) { return BindReduce(op); }
 };
 
 // ---- Kernels ----
 
-template <class Loop, class Table>
-__global__ void __launch_bounds__(Loop::kThreads, Loop::kMinBlocks)
+template <class Traversal, class Table>
+__global__ void __launch_bounds__(Traversal::kThreads, Traversal::kMinBlocks)
     Run(const __grid_constant__ Table table) {
   AwaitPreviousKernel(table.followed);
-  Loop::Run(table);
+  Traversal::Run(table);
 }
 
-template <class Loop, int Capacity>
+template <class Traversal, int Capacity>
 Entry MakeEntry() {
-  using Leaves = Table<typename Loop::Leaf, Capacity>;
+  using Leaves = Table<typename Traversal::Leaf, Capacity>;
   static_assert(sizeof(Leaves) <= kMaxArgumentBytes);
   static_assert(offsetof(Leaves, leaves) == LeavesOffset(Capacity));
-  return {reinterpret_cast<const void*>(Run<Loop, Leaves>), Loop::kThreads, Capacity,
+  return {reinterpret_cast<const void*>(Run<Traversal, Leaves>), Traversal::kThreads, Capacity,
           LeavesOffset(Capacity)};
 }
 
 // Outside a CUDA graph a launch copies the whole table, a microsecond for each 4 KB.
-template <class Loop, bool Trees>
+template <class Traversal, bool Trees>
 std::vector<Entry> MakeEntries() {
   if constexpr (Trees) {
     constexpr int kRoom = kMaxArgumentBytes - 16;  // Less a table's counts and padding.
-    constexpr int kCapacity = kRoom / (sizeof(typename Loop::Leaf) + sizeof(unsigned));
-    return {MakeEntry<Loop, 1>(), MakeEntry<Loop, kCapacity / 3>(), MakeEntry<Loop, kCapacity>()};
+    constexpr int kCapacity = kRoom / (sizeof(typename Traversal::Leaf) + sizeof(unsigned));
+    return {MakeEntry<Traversal, 1>(), MakeEntry<Traversal, kCapacity / 3>(),
+            MakeEntry<Traversal, kCapacity>()};
   } else {
-    return {MakeEntry<Loop, 1>()};
+    return {MakeEntry<Traversal, 1>()};
   }
 }
 
@@ -113,8 +114,8 @@ T* Null() {
 
 template <class Functor, class Out, class... In>
 Kernel MakeKernel(Out (*)(In...)) {
-  using Loop = typename Functor::template Loop<Functor, Out(In...)>;
-  return {kDtype<Out>, sizeof(Out), {kDtype<In>...}, MakeEntries<Loop, Functor::kTrees>()};
+  using Traversal = typename Functor::template Traversal<Functor, Out(In...)>;
+  return {kDtype<Out>, sizeof(Out), {kDtype<In>...}, MakeEntries<Traversal, Functor::kTrees>()};
 }
 
 template <class Functor, class T>

@@ -24,7 +24,7 @@ NB_MODULE(_kernels, module) {
 #include "device_headers.inc"
   module.attr("headers") = headers;
 
-  // Python sizes tables and scratch by these, and so never restates them.
+  // Python sizes scratch by the first, and its tests hold its own figures to the others.
   module.attr("least_part_bytes") = cwise::kMinPartBytes;
   module.attr("reduce_threads") = cwise::kReduceThreads;
   module.attr("argument_bytes") = cwise::kMaxArgumentBytes;

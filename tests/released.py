@@ -88,8 +88,8 @@ def targets_in(exported):
 
 
 def write_archive():
+    from jax_cwise._compiler.cuda import nvrtc
     from jax_cwise._core import cost, native
-    from jax_cwise._fuse.codegen import nvrtc
 
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Or it holds this machine's paths.
     files = {f"headers/{name}": text for name, text in native.kernels().headers.items()}

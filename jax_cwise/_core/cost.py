@@ -19,6 +19,14 @@ Policy = Implementation | Literal["by cost"]
 XLA_LAUNCH = 1.3
 OUR_LAUNCH = 2.3
 BYTES_PER_MICROSECOND = 3e6
+FLOPS_PER_MICROSECOND = 4e8
+LAUNCHES_OF_A_PRODUCT = 3  # Or of a reduction of XLA's, with the elementwise work round it.
+# XLA tunes its kernels for broadcasts and axes to the shape, so ours may take this much longer.
+UNTUNED_SHARE = 0.1
+# How often XLA reduces an array along some axes as it writes it, and so never reads it back.
+REDUCED_AS_WRITTEN = 0.25
+SHORT_PROGRAM = 300  # Equations. The GPU finishes so few before the host has launched them.
+NEGLIGIBLE_HOST_TIME = 100  # Any call costs about half of this.
 # The host spends about 5 on each buffer that a call replaces. On a CPU, one that it only reads
 # costs about a third as much.
 HOST_ARGUMENT, HOST_RESULT = 1.5, 3.5
@@ -55,6 +63,13 @@ def tree_kernel_pays(op: str, operands: Sequence[Sequence[Aval]]) -> bool:
 
 def most_bytes_to_pack() -> int:
     return MOST_PACKED_BYTES if jax.default_backend() == "gpu" else _MOST_PACKED_BYTES_ON_A_CPU
+
+
+def host_time_that_packing_saves(arguments: Sequence[Aval], results: Sequence[Aval]) -> float:
+    def small_ones_in(avals: Sequence[Aval]) -> int:
+        return sum(0 < bytes_of(aval) <= MOST_PACKED_BYTES for aval in avals)
+
+    return HOST_ARGUMENT * small_ones_in(arguments) + HOST_RESULT * small_ones_in(results)
 
 
 def round_trip(aval: Aval) -> float:

@@ -18,6 +18,8 @@ _OLDEST_DRIVER = 12010
 OLDEST_CAPABILITY = 75
 # What kernels move at once, and so need aligned. `pack` lays leaves out by it, even without them.
 VECTOR_BYTES = 16
+# These too are in kernels/device, and here since `explain` plans without the compiled module.
+REDUCE_THREADS, ARGUMENT_BYTES = 256, 32764
 
 
 def target_name(op: str) -> str:

@@ -1,6 +1,6 @@
 """Two linear primitives, each the other's transpose: many arrays into one vector, and back.
 
-Their kernels are generated, so `_fuse/frontend/packs.py` has the lowering for a GPU.
+Their kernels are generated, so `_compiler/frontend/packs.py` has the lowering for a GPU.
 """
 
 import dataclasses

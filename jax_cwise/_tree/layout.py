@@ -48,7 +48,7 @@ class Constant:
             return None
 
 
-class Leaf(NamedTuple):
+class ArrayType(NamedTuple):
     shape: tuple[Any, ...]
     dtype: Any
     key_impl: Any  # None unless it is a PRNG key.
@@ -69,7 +69,7 @@ class Layout:
     def __init__(
         self,
         structure: Any,
-        leaves: tuple[Constant | Leaf, ...],
+        leaves: tuple[Constant | ArrayType, ...],
         vectors: tuple[Vector, ...],
         has_nnx_objects: bool,
         likeness: int,
@@ -105,7 +105,9 @@ class Layout:
     def loose(self) -> list[int]:
         """The positions of the arrays that keep their own buffers."""
         shared = {i for vector in self.vectors for i in vector.positions}
-        return [i for i, x in enumerate(self.leaves) if isinstance(x, Leaf) and i not in shared]
+        return [
+            i for i, x in enumerate(self.leaves) if isinstance(x, ArrayType) and i not in shared
+        ]
 
     @property
     def types(self) -> list[tuple[Any, Any]]:
@@ -116,7 +118,7 @@ class Layout:
     def __repr__(self) -> str:
         """JAX prints this when a loop's step returns another layout than the loop carries."""
         weak = sum(slot.weak_type for vector in self.vectors for slot in vector.slots.members)
-        arrays = [x for x in self.leaves if isinstance(x, Leaf)]
+        arrays = [x for x in self.leaves if isinstance(x, ArrayType)]
         sizes: collections.Counter[str] = collections.Counter()
         for x in arrays:
             sizes[str(x.dtype)] += np.prod(x.shape, dtype=object)
@@ -156,9 +158,9 @@ def of(tree: Any, values: Sequence[Any], has_nnx_objects: bool, most_bytes: int)
     return Layout(structure, leaves, vectors, has_nnx_objects, likeness)
 
 
-def _describe(x: Array) -> Leaf:
+def _describe(x: Array) -> ArrayType:
     dtype = jax.typeof(x).dtype
-    return Leaf(x.shape, dtype, jax.random.key_impl(x) if dtypes.is_key(dtype) else None)
+    return ArrayType(x.shape, dtype, jax.random.key_impl(x) if dtypes.is_key(dtype) else None)
 
 
 def _stored_type(x: Array) -> Aval:

@@ -1,4 +1,4 @@
-// The choose loop: select for rows of a vector or more. It reads only the branch
+// The choose traversal: select for rows of a vector or more. It reads only the branch
 // that a row takes, and nothing if that branch has the result's buffer.
 //
 // Leaves are counted in bytes, so one launch serves every dtype. A branch is
@@ -9,7 +9,7 @@
 
 namespace cwise {
 
-class ChooseLoop {
+class ChooseTraversal {
  public:
   using Leaf = MapLeaf<3>;
   static constexpr int kThreads = 64;  // Few, so that each finds its rows once for many bytes.
@@ -19,7 +19,7 @@ class ChooseLoop {
 
   template <class Table>
   static __device__ void Run(const Table& table) {
-    ForEachGatedChunk<ChooseLoop, bool, Work>(table, Copy);
+    ForEachGatedChunk<ChooseTraversal, bool, Work>(table, Copy);
   }
 
  private:

@@ -1,4 +1,4 @@
-// What the source that `fuse` generates is written with, beside the loops.
+// What the source that `fuse` generates is written with, beside the traversals.
 //
 // Such a kernel's one argument is a table of words. The source declares the records
 // in it, and the handler knows nothing of them.
@@ -30,10 +30,10 @@ __device__ const Entry& FindEntry(const Entry* entries, unsigned count) {
                               [=](unsigned i) { return entries[i].first_block; })];
 }
 
-// The nearest row that exists, as in XLA's dynamic slices.
+// The nearest slab that exists, as in XLA's dynamic slices.
 template <class T>
-__device__ Index ClampedRow(T row, Index rows) {
-  return row < 0 ? 0 : min(Index(row), rows - 1);
+__device__ Index ClampedSlab(T slab, Index slabs) {
+  return slab < 0 ? 0 : min(Index(slab), slabs - 1);
 }
 
 // For a leaf whose size is not known before the program runs.
@@ -42,7 +42,7 @@ __device__ inline unsigned SizeOfParts(Index size, unsigned parts) {
 }
 
 template <class Reducer, class T>
-struct VectorBody : Reducer {
+struct VectorVisitor : Reducer {
   const T* data;
 
   template <int Lanes>
@@ -66,10 +66,10 @@ struct VectorBody : Reducer {
 // The total of a whole vector, in the block's first thread. The whole block must call it.
 template <class Reducer, class T>
 __device__ typename Reducer::Totals FoldVector(const T* data, unsigned length) {
-  VectorBody<Reducer, T> body;
-  body.data = data;
-  const auto own = SweepPart<kVectorBytes / sizeof(T), kReduceUnroll>(body, {}, length, threadIdx.x,
-                                                                      kReduceThreads);
+  VectorVisitor<Reducer, T> visitor;
+  visitor.data = data;
+  const auto own = SweepPart<kVectorBytes / sizeof(T), kReduceUnroll>(visitor, {}, length,
+                                                                      threadIdx.x, kReduceThreads);
   const auto totals = FoldTeam<Reducer>(own, kReduceThreads);
   __syncthreads();  // The next call uses the same shared memory.
   return totals;

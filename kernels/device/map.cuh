@@ -1,7 +1,7 @@
-// The map loop: each block runs a body on one chunk of a flat leaf.
+// The map traversal: each block runs a visitor on one chunk of a flat leaf.
 #pragma once
 
-#include "body.cuh"
+#include "visitor.cuh"
 
 namespace cwise {
 
@@ -38,23 +38,23 @@ struct Chunk {
 
 // `load(inputs)` fills in the thread's vectors.
 template <class Work, class B, class Load>
-__device__ void Map(const Work& chunk, const B& body, Load load) {
+__device__ void Map(const Work& chunk, const B& visitor, Load load) {
   typename B::template Inputs<Work::kLanes> inputs[Work::kVectors] = {};
   typename B::Totals none[1];
   load(inputs);
   chunk.ForEachVector(
-      [&](int v, unsigned offset) { body.Apply(inputs[v], {chunk.begin + offset}, none); });
+      [&](int v, unsigned offset) { visitor.Apply(inputs[v], {chunk.begin + offset}, none); });
   chunk.ForTail([&](unsigned offset) {
     const At at = {chunk.begin + offset};
-    body.Apply(body.template Load<1>(at), at, none);
+    visitor.Apply(visitor.template Load<1>(at), at, none);
   });
 }
 
 template <class Work, class B>
-__device__ void Map(const Work& chunk, const B& body) {
-  Map(chunk, body, [&](auto& inputs) {
+__device__ void Map(const Work& chunk, const B& visitor) {
+  Map(chunk, visitor, [&](auto& inputs) {
     chunk.ForEachVector([&](int v, unsigned offset) {
-      inputs[v] = body.template Load<Work::kLanes>({chunk.begin + offset});
+      inputs[v] = visitor.template Load<Work::kLanes>({chunk.begin + offset});
     });
   });
 }

@@ -1,4 +1,4 @@
-// An elementwise op on the map loop: result[i] = Op()(operands[i]...).
+// An elementwise op on the map traversal: result[i] = Op()(operands[i]...).
 //
 // Byte by byte, arithmetic is slower than memory. An op on one-byte dtypes also
 // has Op::OnFourBytes<T>(words...), which does the four lanes of a word at once.
@@ -35,7 +35,7 @@ template <class Op, class Signature, class = typename OperandPositions<Signature
 class MapOp;
 
 template <class Op, class Out, class... In, int... K>
-class MapOp<Op, Out(In...), Positions<K...>> : public Body {
+class MapOp<Op, Out(In...), Positions<K...>> : public Visitor {
  public:
   using Leaf = MapLeaf<sizeof...(In)>;
   static constexpr int kThreads = 128;

@@ -1,12 +1,12 @@
-// The loops that know rows and columns, and can reduce along either. There are no
+// The traversals that know lines and columns, and can reduce along either. There are no
 // atomics, so the order in which terms are combined depends on the shapes alone.
 //
-// Both take a job with `rows`, `cols`, `parts`, `part_size` and `log2_team`. A team is
-// that many adjacent threads, which read adjacent vectors of one row.
+// Both take a job with `lines`, `cols`, `parts`, `part_size` and `log2_team`. A team is
+// that many adjacent threads, which read adjacent vectors of one line.
 #pragma once
 
-#include "body.cuh"
 #include "table.h"
+#include "visitor.cuh"
 
 namespace cwise {
 
@@ -24,7 +24,7 @@ __device__ T FromPartner(const T& value, unsigned bits) {
   return theirs;
 }
 
-// Shared memory, which all the bodies of a kernel that need this much have in common.
+// Shared memory, which all the visitors of a kernel that need this much have in common.
 template <int Bytes>
 __device__ void* SharedBytes() {
   __shared__ Index memory[(Bytes + 7) / 8];
@@ -52,15 +52,15 @@ __device__ Totals FoldTeam(Totals totals, unsigned team) {
   return totals;
 }
 
-// Runs one thread's share of the `length` elements of a row from `start` on.
+// Runs one thread's share of the `length` elements of a line from `start` on.
 template <int Lanes, int Vectors, class B>
-__device__ typename B::Totals SweepPart(const B& body, At start, unsigned length, unsigned member,
-                                        unsigned team) {
+__device__ typename B::Totals SweepPart(const B& visitor, At start, unsigned length,
+                                        unsigned member, unsigned team) {
   const auto at = [&](unsigned i) {
-    return At{start.index + i, start.batch, start.row, start.column + i};
+    return At{start.index + i, start.batch, start.line, start.column + i};
   };
-  // A row starts anywhere, but equally far from a vector in every array.
-  const unsigned head = min(length, -(unsigned(start.index) + body.Skew()) % Lanes);
+  // A line starts anywhere, but equally far from a vector in every array.
+  const unsigned head = min(length, -(unsigned(start.index) + visitor.Skew()) % Lanes);
   const unsigned in_vectors = (length - head) / Lanes * Lanes;
   const unsigned step = team * Lanes;
 
@@ -68,7 +68,7 @@ __device__ typename B::Totals SweepPart(const B& body, At start, unsigned length
   const unsigned edges = length - in_vectors;
   const auto at_edge = [&](unsigned edge) { return at(edge < head ? edge : edge + in_vectors); };
   typename B::template Inputs<1> edge_inputs = {};
-  if (member < edges) edge_inputs = body.template Load<1>(at_edge(member));
+  if (member < edges) edge_inputs = visitor.template Load<1>(at_edge(member));
 
   typename B::Totals totals[] = {B::Identity()};
 #pragma unroll 1
@@ -76,46 +76,47 @@ __device__ typename B::Totals SweepPart(const B& body, At start, unsigned length
     typename B::template Inputs<Lanes> inputs[Vectors] = {};
 #pragma unroll
     for (int v = 0; v < Vectors; ++v) {
-      if (i + v * step < in_vectors) inputs[v] = body.template Load<Lanes>(at(head + i + v * step));
+      if (i + v * step < in_vectors)
+        inputs[v] = visitor.template Load<Lanes>(at(head + i + v * step));
     }
     typename B::Totals round[] = {B::Identity()};  // Short sums lose less than one long sum.
 #pragma unroll
     for (int v = 0; v < Vectors; ++v) {
       if (B::kIgnoresZeros || i + v * step < in_vectors) {
-        body.Apply(inputs[v], at(head + i + v * step), round);
+        visitor.Apply(inputs[v], at(head + i + v * step), round);
       }
     }
     totals[0] = B::Combine(totals[0], round[0]);
   }
 #pragma unroll 1
   for (unsigned edge = member; edge < edges; edge += team) {
-    if (edge != member) edge_inputs = body.template Load<1>(at_edge(edge));
-    body.Apply(edge_inputs, at_edge(edge), totals);
+    if (edge != member) edge_inputs = visitor.template Load<1>(at_edge(edge));
+    visitor.Apply(edge_inputs, at_edge(edge), totals);
   }
   return totals[0];
 }
 
-// The rows loop: a team takes one part of one row, and calls Keep(row, part, totals).
-// A row with several parts takes whole blocks.
+// The lines traversal: a team takes one part of one line, and calls Keep(line, part, totals).
+// A line with several parts takes whole blocks.
 template <int Lanes, int Vectors, class Job, class B>
-__device__ void SweepRows(const Job& job, unsigned block, const B& body) {
+__device__ void SweepLines(const Job& job, unsigned block, const B& visitor) {
   const unsigned team = 1u << job.log2_team;
   const unsigned member = threadIdx.x & (team - 1);
-  Index row = (Index{block} * kReduceThreads + threadIdx.x) >> job.log2_team;
+  Index line = (Index{block} * kReduceThreads + threadIdx.x) >> job.log2_team;
   unsigned part = 0;
   if (job.parts > 1) {
-    row = block / job.parts;
+    line = block / job.parts;
     part = block % job.parts;
   }
   const Index column = Index{part} * job.part_size;
-  const bool has_work = row < job.rows && column < job.cols;
+  const bool has_work = line < job.lines && column < job.cols;
   const unsigned length = has_work ? min(job.cols - column, Index{job.part_size}) : 0;
 
-  const At start = {row * job.cols + column, body.BatchOf(row), row, column};
-  auto totals = SweepPart<Lanes, Vectors>(body, start, length, member, team);
+  const At start = {line * job.cols + column, visitor.BatchOf(line), line, column};
+  auto totals = SweepPart<Lanes, Vectors>(visitor, start, length, member, team);
   if constexpr (B::kReduces) {
     totals = FoldTeam<B>(totals, team);
-    if (member == 0 && row < job.rows) body.Keep(row, part, totals);
+    if (member == 0 && line < job.lines) visitor.Keep(line, part, totals);
   }
 }
 
@@ -139,22 +140,22 @@ __device__ Totals FoldAcrossTeams(Totals totals, unsigned team) {
   return totals;
 }
 
-// The columns loop: a block takes a team's width of columns, in one part of the
-// `batch_rows` rows of one batch, and calls Keep(batch, part, column, totals).
-// A row must be whole vectors.
+// The columns traversal: a block takes a team's width of columns, in one part of the
+// `batch_lines` lines of one batch, and calls Keep(batch, part, column, totals).
+// A line must be whole vectors.
 template <int Lanes, int Vectors, class Job, class B>
-__device__ void SweepColumns(const Job& job, unsigned block, const B& body) {
+__device__ void SweepColumns(const Job& job, unsigned block, const B& visitor) {
   const unsigned team = 1u << job.log2_team;
   const unsigned teams = kReduceThreads >> job.log2_team;
   const unsigned strips = (job.cols / Lanes + team - 1) >> job.log2_team;
   const unsigned part = block / strips % job.parts, batch = block / strips / job.parts;
   const Index column = (Index{block % strips} * team + (threadIdx.x & (team - 1))) * Lanes;
-  const Index rows_before = Index{part} * job.part_size;
+  const Index lines_before = Index{part} * job.part_size;
   const unsigned length =
-      column < job.cols ? min(job.batch_rows - rows_before, Index{job.part_size}) : 0;
+      column < job.cols ? min(job.batch_lines - lines_before, Index{job.part_size}) : 0;
   const auto at = [&](unsigned i) {
-    const Index row = batch * job.batch_rows + rows_before + i;
-    return At{row * job.cols + column, batch, row, column};
+    const Index line = batch * job.batch_lines + lines_before + i;
+    return At{line * job.cols + column, batch, line, column};
   };
 
   typename B::Totals totals[Lanes];
@@ -165,17 +166,17 @@ __device__ void SweepColumns(const Job& job, unsigned block, const B& body) {
     typename B::template Inputs<Lanes> inputs[Vectors] = {};
 #pragma unroll
     for (int v = 0; v < Vectors; ++v) {
-      if (i + v * teams < length) inputs[v] = body.template Load<Lanes>(at(i + v * teams));
+      if (i + v * teams < length) inputs[v] = visitor.template Load<Lanes>(at(i + v * teams));
     }
 #pragma unroll
     for (int v = 0; v < Vectors; ++v) {
-      if (i + v * teams < length) body.Apply(inputs[v], at(i + v * teams), totals);
+      if (i + v * teams < length) visitor.Apply(inputs[v], at(i + v * teams), totals);
     }
   }
 #pragma unroll
   for (int lane = 0; lane < Lanes; ++lane) {
     const auto total = FoldAcrossTeams<B>(totals[lane], team);
-    if (threadIdx.x < team && column < job.cols) body.Keep(batch, part, column + lane, total);
+    if (threadIdx.x < team && column < job.cols) visitor.Keep(batch, part, column + lane, total);
   }
 }
 

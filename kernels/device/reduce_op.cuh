@@ -1,4 +1,4 @@
-// A reduction op on the rows loop: the sum of Op()(operands[i]...) along rows.
+// A reduction op on the lines traversal: the sum of Op()(operands[i]...) along lines.
 // An op maps zeros to zero.
 #pragma once
 
@@ -35,7 +35,7 @@ template <class Op, class Signature>
 class ReduceOp;
 
 template <class Op, class Sum, class T, class... Same>
-class ReduceOp<Op, Sum(T, Same...)> : public Body {
+class ReduceOp<Op, Sum(T, Same...)> : public Visitor {
   static constexpr int kArity = 1 + sizeof...(Same);
 
  public:
@@ -48,7 +48,7 @@ class ReduceOp<Op, Sum(T, Same...)> : public Body {
   static __device__ void Run(const Table& table) {
     const Location at = Locate(table, blockIdx.x);
     const Leaf& leaf = table.leaves[at.leaf];
-    SweepRows<kVectorBytes / sizeof(T), kReduceUnroll>(leaf.reduction, at.chunk, ReduceOp(leaf));
+    SweepLines<kVectorBytes / sizeof(T), kReduceUnroll>(leaf.reduction, at.chunk, ReduceOp(leaf));
   }
 
   using Totals = Sum;
@@ -84,9 +84,9 @@ class ReduceOp<Op, Sum(T, Same...)> : public Body {
     for (int lane = 0; lane < Lanes; ++lane) sums[0] += Term(inputs, lane, PositionsUpTo<kArity>());
   }
 
-  __device__ void Keep(Index row, unsigned part, Sum sum) const {
+  __device__ void Keep(Index line, unsigned part, Sum sum) const {
     const Reduction& job = leaf_.reduction;
-    WriteSum(job.sums, row * job.stride + part, job.format, sum);
+    WriteSum(job.sums, line * job.stride + part, job.format, sum);
   }
 
  private:

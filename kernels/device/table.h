@@ -63,7 +63,7 @@ struct MapLeaf {
 constexpr int kReduceThreads = 256;
 constexpr int kReduceUnroll = 4;  // Vectors in flight per thread and operand.
 
-// A long row is cut into parts of at least this size. Stored programs have sized
+// A long line is cut into parts of at least this size. Stored programs have sized
 // their scratch by it, so it can grow but never shrink.
 constexpr Index kMinPartBytes = 32 << 10;
 static_assert(kMinPartBytes >= kReduceThreads * kReduceUnroll * kVectorBytes,
@@ -72,16 +72,16 @@ static_assert(kMinPartBytes >= kReduceThreads * kReduceUnroll * kVectorBytes,
 // How a sum is written. kIsZero writes a boolean.
 enum class SumFormat : unsigned char { kF16, kBF16, kF32, kF64, kIsZero };
 
-// Each of `rows` rows is cut into `parts` parts, and a team of threads adds up
-// one part into sums[row * stride + part].
+// Each of `lines` lines is cut into `parts` parts, and a team of threads adds up
+// one part into sums[line * stride + part].
 struct Reduction {
   void* sums;
-  Index rows;
+  Index lines;
   Index cols;
   unsigned stride;
   unsigned parts;
   unsigned part_size;
-  unsigned char log2_team;  // A row with several parts takes whole blocks.
+  unsigned char log2_team;  // A line with several parts takes whole blocks.
   SumFormat format;
 };
 

@@ -88,7 +88,7 @@ class Memory {
     return *this;
   }
 
-  // The loops read and write whole vectors.
+  // The traversals read and write whole vectors.
   void* AlignedData() const {
     if (begin_ % kVectorBytes != 0 && count_ > 1) {
       Reject("buffer ", *buffer_, " is not aligned to ", kVectorBytes, " bytes");

@@ -34,7 +34,7 @@ class GeneratedKernel {
   CUfunc_st* function_;
 };
 
-// The calls in programs that the first release exported: see released_fuse.cc.
+// The calls in programs that the first release exported: see frozen/fuse_0_1.cc.
 void RunReleasedFuse(cudaStream_t stream, xla::ffi::RemainingArgs args,
                      xla::ffi::RemainingRets rets, const xla::ffi::Dictionary& attributes);
 

@@ -75,7 +75,7 @@ Operand Describe(const void* data, const Buffer& buffer, const Buffer& result) {
   return MakeOperand(data, repeat, count);
 }
 
-// Counts the operands of a select in bytes, if the choose loop can take them.
+// Counts the operands of a select in bytes, if the choose traversal can take them.
 bool ViewAsRowsOfBytes(std::vector<Operand>& operands, Index element_bytes) {
   Operand &cond = operands[0], &x = operands[1], &y = operands[2];
   const auto is_periodic = [](const Operand& branch) {

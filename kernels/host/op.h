@@ -36,7 +36,7 @@ struct Op {
   std::string name;
   bool gated;
   std::vector<Kernel> kernels;
-  const Kernel* by_rows;        // The choose loop, for the leaves of a select that suit it.
+  const Kernel* by_rows;        // The choose traversal, for the leaves of a select that suit it.
   XLA_FFI_Handler* initialize;  // XLA runs this stage before it executes or captures anything.
   XLA_FFI_Handler* execute;
 

@@ -2,7 +2,7 @@
 //
 // A call has one result for each leaf, or one for them all, and then scratch.
 // A result has the leading axes of its operands; the other axes are summed. One
-// pass sums the parts of long rows into the scratch and a second adds them up,
+// pass sums the parts of long lines into the scratch and a second adds them up,
 // which unlike atomic additions gives the same bits every time.
 
 #include <algorithm>
@@ -16,8 +16,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// One block sums a row up to this long sooner than a second pass could start.
-constexpr Index kWholeRowBytes = 128 << 10;
+// One block sums a line up to this long sooner than a second pass could start.
+constexpr Index kWholeLineBytes = 128 << 10;
 // Enough to fill any GPU; more would only lengthen the second pass.
 constexpr Index kMostParts = 4096;
 
@@ -52,20 +52,20 @@ const Kernel* FindKernel(const Op& op, Dtype operand, Dtype accumulator) {
   return nullptr;
 }
 
-// A leaf, seen as rows of real numbers.
-struct Rows {
+// A leaf, seen as lines of real numbers.
+struct Lines {
   const Kernel* kernel;
-  Index rows;
+  Index lines;
   Index cols;
   Index element_bytes;
   Index parts = 1;
   Index part_size = cols;
 
-  Index row_bytes() const { return cols * element_bytes; }
+  Index line_bytes() const { return cols * element_bytes; }
 };
 
-Rows CheckLeaf(const Op& op, const Operands& operands, std::size_t leaf, const Buffer& result,
-               const Buffer& scratch) {
+Lines CheckLeaf(const Op& op, const Operands& operands, std::size_t leaf, const Buffer& result,
+                const Buffer& scratch) {
   const Buffer& first = operands.at(0, leaf);
   for (std::size_t k = 1; k < op.arity(); ++k) {
     const Buffer& other = operands.at(k, leaf);
@@ -88,32 +88,32 @@ Rows CheckLeaf(const Op& op, const Operands& operands, std::size_t leaf, const B
 }
 
 // Adds to a pass the sums of the parts of a leaf, which go to `sums`.
-void AddLeaf(Launcher& pass, const Rows& leaf, const std::vector<const void*>& data, void* sums,
+void AddLeaf(Launcher& pass, const Lines& leaf, const std::vector<const void*>& data, void* sums,
              Index stride, SumFormat format) {
   const Index round = kReduceUnroll * kVectorBytes;  // What a thread reads at once.
-  Reduction job = {sums, leaf.rows, leaf.cols, unsigned(stride), unsigned(leaf.parts)};
+  Reduction job = {sums, leaf.lines, leaf.cols, unsigned(stride), unsigned(leaf.parts)};
   job.part_size = leaf.part_size;
   job.format = format;
-  // Short rows get half a round for each thread, so that a load takes more adjacent bytes.
-  const Index least_threads = std::clamp<Index>(2 * leaf.row_bytes() / round, 1, 4);
-  const Index threads = std::clamp<Index>(leaf.row_bytes() / round, least_threads, kReduceThreads);
+  // Short lines get half a round for each thread, so that a load takes more adjacent bytes.
+  const Index least_threads = std::clamp<Index>(2 * leaf.line_bytes() / round, 1, 4);
+  const Index threads = std::clamp<Index>(leaf.line_bytes() / round, least_threads, kReduceThreads);
   job.log2_team = 63 - __builtin_clzll(threads);
   const Index team = Index{1} << job.log2_team;
-  pass.Add(*leaf.kernel, CeilDiv(leaf.rows * leaf.parts * team, kReduceThreads), job, data);
+  pass.Add(*leaf.kernel, CeilDiv(leaf.lines * leaf.parts * team, kReduceThreads), job, data);
 }
 
-// Cuts long rows into parts. Returns how many partial sums that makes.
-Index CutIntoParts(std::vector<Rows>& leaves, bool joined) {
+// Cuts long lines into parts. Returns how many partial sums that makes.
+Index CutIntoParts(std::vector<Lines>& leaves, bool joined) {
   Index bytes = 0;
-  for (const Rows& leaf : leaves) bytes += leaf.rows * leaf.row_bytes();
+  for (const Lines& leaf : leaves) bytes += leaf.lines * leaf.line_bytes();
   const Index part_bytes = kMinPartBytes * std::max<Index>(1, bytes / (kMinPartBytes * kMostParts));
   Index partials = 0;
-  for (Rows& leaf : leaves) {
-    if (leaf.row_bytes() > (joined ? part_bytes : kWholeRowBytes)) {
-      leaf.parts = CeilDiv(leaf.row_bytes(), part_bytes);
+  for (Lines& leaf : leaves) {
+    if (leaf.line_bytes() > (joined ? part_bytes : kWholeLineBytes)) {
+      leaf.parts = CeilDiv(leaf.line_bytes(), part_bytes);
       leaf.part_size = part_bytes / leaf.element_bytes;
     }
-    if (joined || leaf.parts > 1) partials += leaf.rows * leaf.parts;
+    if (joined || leaf.parts > 1) partials += leaf.lines * leaf.parts;
   }
   return partials;
 }
@@ -130,7 +130,7 @@ void RunReduce(const Op& op, cudaStream_t stream, ffi::RemainingArgs args,
   }
   const bool joined = results.size() < count;  // All leaves add up to one result.
 
-  std::vector<Rows> leaves;
+  std::vector<Lines> leaves;
   leaves.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     leaves.push_back(CheckLeaf(op, operands, i, results[joined ? 0 : i], scratch));
@@ -143,18 +143,18 @@ void RunReduce(const Op& op, cudaStream_t stream, ffi::RemainingArgs args,
   Launcher first_pass(count), second_pass(results.size());
   const Kernel* adder = FindKernel(SumOp(), DtypeOf(scratch), DtypeOf(scratch));
   const auto add_up = [&](const void* partials, Index parts, const Buffer& result) {
-    const Rows rows = {adder, result.element_count(), parts, adder->result_bytes};
-    AddLeaf(second_pass, rows, {partials}, result.untyped_data(), 1, FormatOf(result));
+    const Lines lines = {adder, result.element_count(), parts, adder->result_bytes};
+    AddLeaf(second_pass, lines, {partials}, result.untyped_data(), 1, FormatOf(result));
   };
   auto* next = static_cast<std::byte*>(scratch.untyped_data());
-  const Index joined_parts = partials / std::max<Index>(leaves.front().rows, 1);
+  const Index joined_parts = partials / std::max<Index>(leaves.front().lines, 1);
   if (joined) add_up(next, joined_parts, results.front());
 
   std::vector<const void*> data(op.arity());
   const Memory in_scratch(scratch);
   const SumFormat partial = FormatOf(scratch);
   for (std::size_t i = 0; i < count; ++i) {
-    const Rows& leaf = leaves[i];
+    const Lines& leaf = leaves[i];
     const Memory in_result(results[joined ? 0 : i]);
     for (std::size_t k = 0; k < op.arity(); ++k) {
       const Memory read(operands.at(k, i));
@@ -162,13 +162,13 @@ void RunReduce(const Op& op, cudaStream_t stream, ffi::RemainingArgs args,
       in_scratch.CheckApartFrom(read);
       data[k] = read.AlignedData();
     }
-    if (joined) {  // A row of the scratch holds that row's parts from every leaf.
+    if (joined) {  // A line of the scratch holds that line's parts from every leaf.
       AddLeaf(first_pass, leaf, data, next, joined_parts, partial);
       next += leaf.parts * adder->result_bytes;
     } else if (leaf.parts > 1) {
       AddLeaf(first_pass, leaf, data, next, leaf.parts, partial);
       add_up(next, leaf.parts, results[i]);
-      next += leaf.rows * leaf.parts * adder->result_bytes;
+      next += leaf.lines * leaf.parts * adder->result_bytes;
     } else {
       AddLeaf(first_pass, leaf, data, results[i].untyped_data(), 1, FormatOf(results[i]));
     }

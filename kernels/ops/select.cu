@@ -24,7 +24,7 @@ struct Select : Elementwise {
   }
 };
 
-const Kernel kByRows = {kAnyDtype, 1, {}, MakeEntries<ChooseLoop, /*Trees=*/true>()};
+const Kernel kByRows = {kAnyDtype, 1, {}, MakeEntries<ChooseTraversal, /*Trees=*/true>()};
 const Op& kSelect = DefineOp<Select>("select", &kByRows);
 
 }  // namespace

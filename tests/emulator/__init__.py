@@ -8,8 +8,8 @@ from unittest import mock
 import jax
 
 from emulator import build
+from jax_cwise._compiler.cuda import nvrtc
 from jax_cwise._core import native, routes
-from jax_cwise._fuse.codegen import nvrtc
 
 # What the lowering is told of the CPU. No real card has this capability.
 CAPABILITIES = (91,)

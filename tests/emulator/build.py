@@ -100,7 +100,7 @@ def library():
             lambda output: compile_to(output, *flags, *includes, "-c", path),
         )
 
-    sources = [*folder.glob("ops/*.cu"), *folder.glob("host/*.cc"), *HERE.glob("*.cc")]
+    sources = [*folder.glob("ops/*.cu"), *folder.glob("host/**/*.cc"), *HERE.glob("*.cc")]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = sorted(pool.map(compile_object, sources))
     # -Bsymbolic keeps our cudaLaunchKernelExC apart from any real one in the process.

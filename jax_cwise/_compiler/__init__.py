@@ -1,0 +1,7 @@
+"""`jit` and `fuse`. Each part imports only those below it.
+
+frontend   Meets JAX: traces the function, and lowers it by a plan.
+leaves     Plans kernels for the work that a function repeats for every leaf.
+ir         The graph that a planner starts from, and what is known of each primitive.
+cuda       Compiles generated source, and calls it.
+"""

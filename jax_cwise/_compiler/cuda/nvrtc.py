@@ -1,0 +1,90 @@
+"""NVIDIA's run-time compiler, which comes with JAX's CUDA build."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+from jax_cwise._compiler.cuda import nvrtc_library
+from jax_cwise._core import native
+
+# A value may be computed in two kernels, which must agree: `x * s - max(x * s)` has to reach 0.
+# It would not if one of them contracted the product and the difference to one rounding.
+_OPTIONS: tuple[str, ...] = ("--std=c++17", "-default-device", "--fmad=false")
+# Otherwise NVRTC lifts the process's limit, and two at once may leave it lifted.
+_OPTIONS += ("--modify-stack-limit=false",)
+
+
+class Image(NamedTuple):
+    code: bytes
+    capability: int  # What it was compiled for, such as 90.
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    try:
+        nvrtc_library.load()
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        return (
+            f"fuse needs NVRTC, and none that suits the driver loaded ({cause}). "
+            "Install JAX's CUDA build, with pip install 'jax[cuda13]' or 'jax[cuda12]'."
+        )
+    return None
+
+
+def version() -> tuple[int, int]:
+    return nvrtc_library.version(nvrtc_library.load())
+
+
+@functools.lru_cache(maxsize=512)
+def compile_source(source: str, capability: int | None) -> Image:
+    """Machine code for a GPU that NVRTC knows, and otherwise PTX for the driver to finish."""
+    known = _known_capabilities()
+    target = max(c for c in known if c <= (capability or native.OLDEST_CAPABILITY))
+    kind, architecture = ("CUBIN", "sm") if target == capability else ("PTX", "compute")
+
+    headers = native.kernels().headers
+    program = ctypes.c_void_p()
+    texts, names = _strings(*headers.values()), _strings(*headers)
+    _call(
+        "nvrtcCreateProgram",
+        ctypes.byref(program),
+        source.encode(),
+        b"fused.cu",
+        len(names),
+        texts,
+        names,
+    )
+    try:
+        options = _strings(*_OPTIONS, f"-arch={architecture}_{target}")
+        if nvrtc_library.load().nvrtcCompileProgram(program, len(options), options):
+            log = _read(program, "ProgramLog").decode().rstrip("\0")
+            raise RuntimeError(f"jax_cwise generated code that does not compile:\n{log}\n{source}")
+        return Image(_read(program, kind), target)
+    finally:
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
+
+
+def _known_capabilities() -> list[int]:
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    capabilities = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", capabilities)
+    return list(capabilities)
+
+
+def _read(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{what}", program, buffer)
+    return buffer.raw
+
+
+def _strings(*texts: str) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _call(function: str, *args: object) -> None:
+    if status := getattr(nvrtc_library.load(), function)(*args):
+        raise RuntimeError(f"{function} failed with NVRTC error {status}")

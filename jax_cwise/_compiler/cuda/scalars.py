@@ -1,0 +1,36 @@
+"""The dtypes that kernels compute in, as C++."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+C_TYPES = {
+    jnp.dtype(dtype): name
+    for dtype, name in [
+        ("bool", "bool"),
+        ("i1", "signed char"),
+        ("i2", "short"),
+        ("i4", "int"),
+        ("i8", "long long"),
+        ("u1", "unsigned char"),
+        ("u2", "unsigned short"),
+        ("u4", "unsigned"),
+        ("u8", "unsigned long long"),
+        ("f2", "Half"),
+        ("bfloat16", "BFloat16"),
+        ("f4", "float"),
+        ("f8", "double"),
+    ]
+}
+
+
+def has_a_c_type(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) in C_TYPES  # A token has no dtype.
+
+
+def literal_text(value: np.ndarray) -> str:
+    """An expression with exactly the value's bits."""
+    bits = np.dtype(f"u{value.dtype.itemsize}")
+    as_bits = f"static_cast<{C_TYPES[bits]}>({int(np.asarray(value).view(bits)):#x}ull)"
+    return f"BitCast<{C_TYPES[value.dtype]}>({as_bits})"

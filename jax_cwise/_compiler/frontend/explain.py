@@ -1,0 +1,145 @@
+"""A plan in words.
+
+To report the very plan that would run, this lowers the function, and stops once the plan is made.
+"""
+
+import collections
+import contextvars
+import functools
+import pathlib
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax_cwise._compiler.frontend import wording
+from jax_cwise._compiler.ir.graph import Node, Value
+from jax_cwise._compiler.leaves.plan import KernelStep, Plan
+from jax_cwise._core import cost
+
+Describer = Callable[[Plan], str]
+
+_PACKAGE = str(pathlib.Path(__file__).parents[2])
+_is_wanted = contextvars.ContextVar("jax_cwise_explaining", default=False)
+
+
+class _Planned(Exception):
+    """Carries a plan out of JAX's lowering."""
+
+
+def add_methods(function: Any, describe: Callable[..., str]) -> Any:
+    function.explain = functools.partial(describe, report)
+    function.generated_source = functools.partial(describe, _sources)
+    return function
+
+
+def lowering(jitted: Any, args: Any, kwargs: Any, describe: Describer) -> str:
+    """Describes the plan of the fused function that is all of a newly made `jit`."""
+    traced = jitted.trace(*args, **kwargs)
+    token = _is_wanted.set(True)
+    try:
+        traced.lower(lowering_platforms=("cuda",))
+    except _Planned as planned:
+        return describe(planned.args[0])
+    finally:
+        _is_wanted.reset(token)
+    return "no kernels: the function computes nothing, or uses a Ref"
+
+
+def intercept(make_plan: Callable[[], Plan]) -> None:
+    """Ends a lowering that is only there to be explained."""
+    if _is_wanted.get():
+        raise _Planned(make_plan())
+
+
+def report(plan: Plan) -> str:
+    return "\n".join([_work(plan), *_host(plan)])
+
+
+def _host(plan: Plan) -> Iterator[str]:
+    arguments, results = plan.jaxpr.in_avals, plan.jaxpr.out_avals
+    yield f"buffers: {len(arguments)} in, {len(results)} out"
+    host, gpu = cost.host_time_that_packing_saves(arguments, results), plan.microseconds
+    if host > max(gpu / 2, cost.NEGLIGIBLE_HOST_TIME):
+        names = {step.nodes[0].name for own in plan.with_bodies for step in own.xla_steps}
+        unknown = ", if each while_loop runs once" if "while" in names else ""
+        yield (
+            f"  the small ones cost the host about {host:.0f} us a call, which is likely to hide "
+            f"the GPU's work of roughly {gpu:.0f} us{unknown}"
+        )
+        yield "  to do: pass and return them in a cwise.pack(state), or take many steps in a scan"
+
+
+def _work(plan: Plan) -> str:
+    lines = [line for pair in enumerate(plan.kernels, 1) for line in _kernel(plan, *pair)]
+    if plan.fault is not None:
+        lines.append(f"not fused, because of a bug in jax_cwise: {plan.fault}")
+        lines.append("  to do: report it; XLA runs this work, so its results are right")
+    elif not plan.has_kernels:
+        lines.append("no kernels")
+    lines += _buffers(plan)
+
+    left: dict[tuple[str, str | None], list[Node]] = collections.defaultdict(list)
+    for step in (step for step in plan.xla_steps if not step.bodies):
+        left[wording.of(step.reason, step.nodes[0])] += step.nodes
+    for (cause, advice), nodes in left.items():
+        lines.append(f"not fused, as it {cause}: {_names(nodes)}")
+        lines += [f"  to do: {advice}"] if advice else []
+
+    for step in plan.xla_steps:
+        for body, own in zip(step.nodes[0].bodies, step.bodies, strict=True):
+            lines += [f"{body.label}:", textwrap.indent(_work(own), "  ")]
+    return "\n".join(lines)
+
+
+def _kernel(plan: Plan, number: int, step: KernelStep) -> Iterator[str]:
+    for nodes, leaves, arrays_in, arrays_out in step.twins:
+        work = _names(nodes) or f"takes {len(leaves)} results out of a vector"
+        if leaves[0][0].is_scalar:
+            yield f"kernel {number}: scalars; {work}"
+        else:
+            arrays = f"arrays in: {arrays_in}, out: {arrays_out}"
+            yield f"kernel {number}: {len(leaves)} leaves; {arrays}; {work}"
+            yield f"  leaves: {_some([_name_of(own, plan) for own in leaves])}"
+        if nodes and (line := _users_line(nodes[-1])):
+            yield f"  from {line}"
+    where = "" if plan.setting.mesh is None else ", on each shard"
+    ours, replaced = len(step.kernel.launches), step.replaced
+    yield f"  launches: {ours} in place of about {replaced}, which saves {replaced - ours}{where}"
+
+
+def _buffers(plan: Plan) -> Iterator[str]:
+    if in_place := [_name_of([x], plan) for x in plan.overwritten if x in plan.names]:
+        yield f"in place: {_some(in_place)}"
+        if not plan.setting.replaced:
+            yield "  XLA copies each of these first, unless it is donated or a loop's carry"
+    if copied := [_name_of([x], plan) for x in plan.copied]:
+        yield f"copies: {len(copied)}, as a result replaces what is still needed: {_some(copied)}"
+        yield "  to do: return results in the arguments' order, and use only their new values"
+
+
+def _name_of(arrays: Sequence[Value], plan: Plan) -> str:
+    """The shortest name of an argument among the arrays, or else their type."""
+    names = filter(None, map(plan.names.get, arrays))
+    return min(names, key=len, default=arrays[0].aval.str_short(True))
+
+
+def _some(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _names(nodes: Iterable[Node]) -> str:
+    counts = collections.Counter(node.eqn.primitive.name for node in nodes)
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts.items())
+
+
+def _users_line(node: Node) -> str | None:
+    """The innermost line that is in no installed package."""
+    traceback: Any = node.origin.traceback
+    for frame in traceback.frames if traceback else ():
+        if "-packages" not in frame.file_name and not frame.file_name.startswith(_PACKAGE):
+            return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"
+    return None
+
+
+def _sources(plan: Plan) -> str:
+    return "\n".join(step.kernel.source for own in plan.with_bodies for step in own.kernels)

@@ -1,0 +1,85 @@
+"""Lowers a fused function: by its plan if that changes anything, and otherwise as it stands."""
+
+from typing import Any
+
+from jax.interpreters import mlir
+
+from jax_cwise._compiler.cuda import nvrtc
+from jax_cwise._compiler.frontend import caller, execute, explain, repeats
+from jax_cwise._compiler.ir.graph import Jaxpr
+from jax_cwise._compiler.leaves import passes
+from jax_cwise._compiler.leaves.plan import Plan
+from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._core import compat, routes
+from jax_cwise._core.routes import Route
+
+_CONTEXT = ("platforms", "name_stack", "tokens_in", "dim_var_values", "const_lowering", "traceback")
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    call_jaxpr: Jaxpr,
+    reuse: tuple[bool, ...],
+    implementation: Any,
+) -> Any:
+    def make_plan() -> Plan:
+        return passes.make_plan(call_jaxpr, caller.setting(ctx, args, reuse, implementation))
+
+    explain.intercept(make_plan)
+    platforms = _platforms(ctx)
+    is_gpu = platforms == {"cuda"}
+    route = routes.choose(
+        "fuse", ctx, implementation, is_gpu, why_lacking=nvrtc.why_unavailable, on_auto_axes=True
+    )
+    if route is Route.JNP and not (is_gpu and implementation == "xla"):
+        results = _as_it_stands(ctx, call_jaxpr, args)
+        if "cuda" not in platforms:
+            return results
+        return repeats.separate(ctx, call_jaxpr, None, args, results)
+
+    planned = make_plan()
+    lacks_shardings = Reason.UNKNOWN_SHARDING in planned.reasons and not planned.has_kernels
+    if implementation == "cuda" and lacks_shardings:
+        raise RuntimeError(
+            f"jax_cwise cannot run fuse with implementation='cuda': {routes.AUTO_AXES}"
+        )
+    faults = [own.fault for own in planned.with_bodies if own.fault]
+    if implementation == "cuda" and faults:
+        reason = f"it found a bug of its own: {faults[0]}"
+        raise RuntimeError(f"jax_cwise cannot run fuse with implementation='cuda': {reason}")
+    if planned.rewrites:
+        results = execute.lower(ctx, *args, plan=planned)
+    else:
+        results = _as_it_stands(ctx, call_jaxpr, args)
+    return repeats.separate(ctx, call_jaxpr, planned, args, results)
+
+
+def _platforms(ctx: mlir.LoweringRuleContext) -> set[str]:
+    """Where the equation may run. JAX cannot choose among uncached rules for several platforms."""
+    if compat.runs_on_host(ctx):
+        return {"cpu"}
+    return set(getattr(ctx, "platforms", None) or ctx.module_context.platforms)
+
+
+def _as_it_stands(ctx: mlir.LoweringRuleContext, closed: Jaxpr, args: Any) -> Any:
+    """Exactly what the function would have left in the program, had it not been fused."""
+    if not all(hasattr(ctx, name) for name in _CONTEXT):  # JAX's own rule for a call still works.
+        return mlir.core_call_lowering(ctx, *args, name="fuse", call_jaxpr=closed)
+    module = ctx.module_context
+    results, tokens = mlir.jaxpr_subcomp(
+        module if ctx.platforms is None else module.replace(platforms=ctx.platforms),
+        closed.jaxpr,
+        ctx.name_stack,
+        ctx.tokens_in,
+        [
+            mlir.ir_constant(x, aval=v.aval)
+            for x, v in zip(closed.consts, closed.jaxpr.constvars, strict=True)
+        ],
+        *args,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        outer_traceback=ctx.traceback,
+    )
+    ctx.set_tokens_out(tokens)
+    return list(results)

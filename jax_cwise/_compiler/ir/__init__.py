@@ -1,0 +1,5 @@
+"""What a planner starts from.
+
+`inline` makes a `graph` of a jaxpr, with the `bodies` of its control flow, and `printer` shows one.
+`primitives` holds all that is known of each of JAX's. `faults` is for the compiler's own mistakes.
+"""

@@ -1,0 +1,84 @@
+"""The passes, in order. The logger "jax_cwise.passes" shows what each makes, at level DEBUG."""
+
+import logging
+import warnings
+from collections.abc import Callable
+
+from jax_cwise._compiler.ir import faults
+from jax_cwise._compiler.ir.graph import Body, Graph, Jaxpr, Node
+from jax_cwise._compiler.ir.inline import inline
+from jax_cwise._compiler.ir.printer import Printer
+from jax_cwise._compiler.leaves import stages, verifier
+from jax_cwise._compiler.leaves.emit import emit
+from jax_cwise._compiler.leaves.memory import Memory, assign_memory
+from jax_cwise._compiler.leaves.partition import partition
+from jax_cwise._compiler.leaves.plan import Plan
+from jax_cwise._compiler.leaves.setting import Argument, Setting, free_axes
+from jax_cwise._compiler.leaves.shard import Placement, shard
+from jax_cwise._compiler.leaves.simplify import simplify
+from jax_cwise._compiler.leaves.work import Work, WorkGraph
+from jax_cwise._core import sharding
+
+_logger = logging.getLogger("jax_cwise.passes")
+
+
+def make_plan(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None = None) -> Plan:
+    """A plan that has been verified, or else one that leaves the jaxpr to XLA as it is.
+
+    A body comes with its `graph`, which was imported along with the function round it.
+    """
+    try:
+        return _run_passes(jaxpr, setting, graph)
+    except faults.Fault as fault:
+        warnings.warn(
+            f"jax_cwise found a bug in its own plan for a function, and left that to XLA: {fault}. "
+            "The results are right. Please report this.",
+            stacklevel=1,
+        )
+        return Plan(jaxpr, setting, fault=str(fault))
+
+
+def _run_passes(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None) -> Plan:
+    printer = Printer()
+
+    def show(name: str, text: Callable[[Printer], str]) -> None:
+        if _logger.isEnabledFor(logging.DEBUG):
+            _logger.debug("%s:\n%s", name, text(printer))
+
+    imported = graph or inline(jaxpr, setting.implementation)
+    show("import", lambda printer: printer.graph(imported))
+    work = simplify(imported, setting)
+    show("simplify", work.text)
+    placement = shard(work)
+    show("shard", placement.text)
+    schedule = partition(work, placement)
+    show("partition", lambda printer: stages.text_of(schedule, printer))
+    memory = assign_memory(work, placement, schedule)
+    show("memory", memory.text)
+    verifier.check(imported, work, placement, memory)
+
+    def plan_body(node: Work, body: Body) -> Plan:
+        return make_plan(body.jaxpr, _setting_of(body, node, work, placement, memory), body.graph)
+
+    plan = emit(jaxpr, imported, work, placement, memory, plan_body)
+    show("emit", plan.text)
+    return plan
+
+
+def _setting_of(
+    body: Body, node: Work, work: WorkGraph, placement: Placement, memory: Memory
+) -> Setting:
+    outer = work.setting
+    known = work.arguments
+    own_names = (known.get(x, Argument()).name for x in node.inputs[body.first_operand :])
+    reuse, replaced = memory.within[node]
+    arguments = list(map(Argument, own_names, reuse, placement.spreads_within(node, body)))
+    if node.name == "shard_map":
+        mesh = sharding.mesh_of([*body.jaxpr.in_avals, *body.jaxpr.out_avals])
+        outer = outer._replace(mesh=mesh if free_axes(mesh) else None, on_unknown_mesh=False)
+    return outer._replace(
+        arguments=arguments,
+        replaced=replaced,
+        in_a_loop=outer.in_a_loop or body.carries is not None,
+        is_a_branch=node.name == "cond",
+    )

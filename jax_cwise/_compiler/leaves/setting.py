@@ -1,0 +1,68 @@
+"""What a plan needs to know of its surroundings."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.sharding import AxisType
+
+from jax_cwise._core.arguments import Implementation
+
+# For each axis of an array, the names of the mesh axes that split it.
+Axes = tuple[tuple[Any, ...], ...]
+
+
+def names_in(axes: Axes) -> set[Any]:
+    return {name for names in axes for name in names}
+
+
+def free_axes(mesh: Any) -> dict[Any, AxisType]:
+    """The axes of a mesh, or of None, that split arrays behind a program's back."""
+    axes = zip(mesh.axis_names, mesh.axis_types, mesh.axis_sizes, strict=True) if mesh else ()
+    return {name: kind for name, kind, size in axes if size > 1 and kind != AxisType.Manual}
+
+
+class Spread(NamedTuple):
+    """How an array lies on a mesh with Auto axes."""
+
+    axes: Axes
+    is_certain: bool  # Otherwise it is a guess at what XLA will choose.
+
+
+class Reuse(enum.Enum):
+    """Whether an argument's buffer is ours to overwrite."""
+
+    NO = enum.auto()
+    # It is donated to a program that goes on after us, and that may yet read it.
+    IF_ADDED_TO = enum.auto()
+    YES = enum.auto()
+
+
+class Argument(NamedTuple):
+    name: str = ""
+    reuse: Reuse = Reuse.NO
+    spread: Spread | None = None
+
+
+class Setting(NamedTuple):
+    implementation: Implementation
+    arguments: Sequence[Argument]
+    # The argument whose buffer a result must end up in, as a loop's carry does. Both by position.
+    replaced: Mapping[int, int]
+    mesh: Any  # Kernels run on each of its devices, or on whole arrays if it is None.
+    on_unknown_mesh: bool = False
+    in_a_loop: bool = False
+    is_a_branch: bool = False
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether work gets a kernel even where that does not pay."""
+        return self.implementation == "cuda"
+
+    @property
+    def is_unsharded(self) -> bool:
+        return self.mesh is None and not self.on_unknown_mesh
+
+    @property
+    def has_auto_axes(self) -> bool:
+        return AxisType.Auto in free_axes(self.mesh).values()

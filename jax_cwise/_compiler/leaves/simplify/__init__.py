@@ -1,0 +1,32 @@
+"""The second pass: finds what kernels could do with each equation, and puts more within reach."""
+
+import dataclasses
+
+from jax_cwise._compiler.ir.graph import Graph, Node
+from jax_cwise._compiler.leaves import cost
+from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._compiler.leaves.setting import Setting
+from jax_cwise._compiler.leaves.simplify import build, copies, folds, packs
+from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph
+
+
+def simplify(imported: Graph[Node], setting: Setting) -> WorkGraph:
+    graph = build.work_graph(imported, setting)
+    is_a_step = bool(setting.replaced) and not setting.in_a_loop  # It donates, so it runs often.
+    if setting.is_unsharded and (setting.is_a_branch or is_a_step):
+        graph = copies.add_fills(graph, imported)
+    graph = copies.add_moves(graph, imported)
+    graph = packs.open_up(graph)
+    if setting.implementation is None:
+        graph = _leave_accumulations_to_xla(graph)
+    return folds.merge_chains(graph)
+
+
+def _leave_accumulations_to_xla(graph: WorkGraph) -> WorkGraph:
+    makers, nodes = dict(graph.makers), list[Work]()
+    for node in graph.nodes:
+        if cost.is_summed_by_xla(node, makers):
+            node = dataclasses.replace(node, kind=Kind.OTHER, reason=Reason.ACCUMULATES)
+            makers[node.outputs[0]] = node
+        nodes.append(node)
+    return dataclasses.replace(graph, nodes=nodes)

@@ -1,0 +1,109 @@
+"""Equations that XLA turns into elementwise work and reductions, and so can join regions.
+
+XLA would do so too late for us, and no longer once a kernel of ours stood in the way.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jax_cwise._compiler.cuda.scalars import has_a_c_type
+from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value, reachable, types_in
+from jax_cwise._compiler.ir.primitives import Trait
+from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._compiler.leaves.simplify import classify, own_ops
+from jax_cwise._compiler.leaves.work import Kind
+from jax_cwise._core import dtypes, precision, sharding
+from jax_cwise._core.op import Op
+from jax_cwise._core.sharding import Aval
+
+
+def is_a_sum_of_products(node: Node) -> bool:
+    """Whether it pairs the elements of two arrays, as `jnp.vdot` does, and sums them."""
+    if node.name != "dot_general" or not node.outputs[0].is_scalar:
+        return False
+    (left_axes, right_axes), _ = node.eqn.params["dimension_numbers"]
+    return (
+        tuple(left_axes) == tuple(right_axes)
+        and isinstance(node.eqn.params["precision"], tuple | None)  # It asks for no algorithm.
+        and all(
+            x.dtype in dtypes.FLOAT.members and sharding.is_unsharded(x) for x in types_in(node.eqn)
+        )
+    )
+
+
+def dot_as_a_sum(eqn: JaxprEqn) -> Jaxpr:
+    left, right, result = avals = types_in(eqn)
+    wide = max((dtypes.wide(aval.dtype) for aval in avals), key=lambda dtype: dtype.itemsize)
+
+    def dot(x: Array, y: Array) -> Array:
+        return jnp.sum(x.astype(wide) * y.astype(wide)).astype(result.dtype)
+
+    return _traced(eqn, dot, left, right)
+
+
+def branches_agree(eqn: JaxprEqn) -> bool:
+    """Whether each branch's results are sharded as the `cond`'s. JAX does not always check that."""
+
+    def specs(avals: Sequence[Aval]) -> list[tuple[Any, ...]]:
+        return [sharding.spec_of(aval) for aval in avals if hasattr(aval, "sharding")]
+
+    own = specs([var.aval for var in eqn.outvars])
+    return all(specs(branch.out_avals) == own for branch in eqn.params["branches"])
+
+
+def predicate_of(index: Value, makers: Mapping[Value, Node]) -> Value | None:
+    """The boolean that a `cond`'s index was made from."""
+    node = makers.get(index)
+    is_cast = node is not None and node.name == "convert_element_type"
+    return node.inputs[0] if node and is_cast and node.inputs[0].aval.dtype == bool else None
+
+
+def runs_both_branches(cond: Node) -> bool:
+    """Whether XLA would run both and select, which spares the host a wait."""
+    can_select = all(has_a_c_type(x.aval) and not sharding.owes_a_sum(x.aval) for x in cond.outputs)
+    return can_select and len(cond.bodies) == 2 and all(_is_cheap(x.graph) for x in cond.bodies)
+
+
+def _is_cheap(branch: Graph[Node]) -> bool:
+    def is_cheap(node: Node) -> bool:
+        if node.name == "cond":
+            has_predicate = predicate_of(node.inputs[0], branch.makers) is not None
+            return has_predicate and branches_agree(node.eqn) and runs_both_branches(node)
+        if Op.of(node.eqn.primitive):
+            return own_ops.why_it_keeps_its_kernel(node) is not Reason.OWN_KERNEL
+        found = classify.of(node, {}, is_unsharded=False)
+        is_elementwise = found.kind is not Kind.OTHER or found.reason is Reason.BROADCAST
+        return is_elementwise or node.has(Trait.CHEAP) or is_a_sum_of_products(node)
+
+    work = [x for x in branch.without_dead_nodes().nodes if not classify.changes_no_value(x)]
+    only_hands_on = not work and _hands_on_all(branch)
+    return not only_hands_on and all(not x.eqn.effects and is_cheap(x) for x in work)
+
+
+def _hands_on_all(branch: Graph[Node]) -> bool:
+    """For a branch without work: whether its results are all arguments, and none a constant."""
+    sources = reachable(
+        branch.outputs, lambda x: branch.makers[x].inputs if x in branch.makers else ()
+    )
+    return all(x.constant is None for x in sources)
+
+
+def selection(eqn: JaxprEqn) -> Jaxpr:
+    """From a `cond`'s predicate, and the results of one branch and then the other, to its own."""
+    index: Aval = eqn.invars[0].aval
+    results: list[Aval] = [var.aval for var in eqn.outvars]
+
+    def select(predicate: Array, if_false: list[Array], if_true: list[Array]) -> list[Array]:
+        return [lax.select_n(predicate, *pair) for pair in zip(if_false, if_true, strict=True)]
+
+    return _traced(eqn, select, index.update(dtype=jnp.dtype(bool)), results, results)
+
+
+def _traced(eqn: JaxprEqn, function: Any, *avals: Any) -> Jaxpr:
+    with eqn.ctx.manager, precision.enough_for(aval.dtype for aval in jax.tree.leaves(avals)):
+        return jax.make_jaxpr(function)(*avals)
