@@ -21,6 +21,9 @@ DEMO_VENV := $(VENV)-demo
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -d . | sort -u | paste -sd ';')
 DEMO_INSTALL = $(if $(CUDA),CUDAARCHS='$(CARDS)',JAX_CWISE_CUDA=none) $(DEMO_VENV)/bin/pip install
 
+# Without a GPU the tests run no machine code, so one architecture will do.
+TEST_INSTALL = $(if $(CUDA),,CUDAARCHS=$${CUDAARCHS:-90} )$(BIN)/pip install
+
 .PHONY: demo test lint docs benchmark benchmark-programs
 
 demo: $(DEMO_VENV)/installed
@@ -34,6 +37,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(EMULATOR)
 
 docs: $(VENV)/installed
@@ -54,5 +58,5 @@ $(DEMO_VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --group test $(if $(CUDA),--editable '.[cuda$(CUDA)]',--group gpu-compilers --editable .)
+	$(TEST_INSTALL) --group test $(if $(CUDA),--editable '.[cuda$(CUDA)]',--group gpu-compilers --editable .)
 	touch $@

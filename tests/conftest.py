@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import importlib.util
@@ -41,12 +42,35 @@ def pytest_addoption(parser):
         "--require-gpu", action="store_true", help="fail if the kernels cannot run on a GPU"
     )
     parser.addoption(
+        "--sample",
+        type=int,
+        metavar="CASES",
+        help="run at most this many cases of each test, as for a second version of JAX",
+    )
+    parser.addoption(
         "--differential",
         type=int,
         default=1,
         metavar="ROUNDS",
         help="run this many rounds of random programs, each with its own seed",
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    """A sample has the first and the last case of each test, and some evenly between them."""
+    if not (most := config.getoption("--sample")):
+        return
+    by_test = collections.defaultdict(list)
+    for item in items:
+        by_test[item.path, item.originalname].append(item)
+    kept = {
+        cases[i]
+        for cases in by_test.values()
+        for i in np.linspace(0, len(cases) - 1, most).round().astype(int)
+        if not cases[i].get_closest_marker("for_any_jax")
+    }
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_generate_tests(metafunc):
