@@ -76,6 +76,7 @@ class Optimised:
             if computation not in fused
             for result, opcode, rest in re.findall(instruction, body)
             if opcode not in _NO_LAUNCH and not opcode.endswith("-done")
+            if not (opcode == "copy" and "[0]" in result)  # XLA's graphs skip one of no bytes.
         ]
         self.launches = len(launched)
         copies = [result for result, opcode, _ in launched if "copy" in result or opcode == "copy"]

@@ -87,11 +87,18 @@ def key_array_converter(name: str, members: dict[str, Any]) -> Callable[[Any], A
     fast_path = private("jax._src.tree_util", "dispatch_registry")
     if None in (base, plain, sharders, fast_path):
         return lambda x: x
-    subclass = type(base)(name, (base,), members)
+    subclass = type(base)(name, (base,), {**members, "_consumed": False})
+
+    def rebuild(impl: Any, data: Any) -> Any:
+        """It runs in every call of a `jit`, where the constructor's checks take microseconds."""
+        key = subclass.__new__(subclass)
+        key._impl, (key._base_array,) = impl, data
+        return key
+
     # These two tables go by the exact type.
     sharders[subclass] = sharders[base]
-    fast_path.register_node(subclass, plain, lambda impl, data: subclass(impl, *data))
-    return lambda x: subclass(x._impl, x._base_array) if type(x) is base else x
+    fast_path.register_node(subclass, plain, rebuild)
+    return lambda x: rebuild(x._impl, [x._base_array]) if type(x) is base else x
 
 
 def variable_of(x: Any) -> Any:

@@ -17,6 +17,7 @@ from jax_cwise._tree.layout import Constant, Layout
 T = TypeVar("T")
 
 _FLOAT0 = jax.dtypes.float0  # What a gradient has in place of integers and keys.
+_MAY_BE_FLOAT0 = np.ndarray, jax.core.Tracer
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -58,7 +59,7 @@ class Packed(Generic[T]):
         # A filter for floats, such as Equinox's for gradients, would drop the seal unread.
         if own_seal is None and any(isinstance(x, Array) for x in arrays):
             raise TypeError(f"jax_cwise: a filter cannot tell its leaves apart, as {seal.ADVICE}")
-        if isinstance(own_seal, np.ndarray | jax.core.Tracer) and own_seal.dtype == _FLOAT0:
+        if isinstance(own_seal, _MAY_BE_FLOAT0) and own_seal.dtype == _FLOAT0:
             own_seal = seal.beside(arrays, own_seal.shape)  # A gradient is sealed too.
         return cls(layout, own_seal, arrays)
 

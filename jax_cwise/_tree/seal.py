@@ -48,6 +48,10 @@ class _Name:
 NAME = _Name()
 
 
+def is_type_of_one(aval: Any) -> bool:
+    return ADVICE in str(getattr(aval, "dtype", ""))
+
+
 def beside(arrays: Sequence[Any], shape: tuple[int, ...] = ()) -> Array:
     """A new seal, on the arrays' devices, where the one that a step returns will be too."""
     placed = next((x for x in arrays if isinstance(x, Array)), None)

@@ -368,4 +368,4 @@ def test_explain_counts_buffers_and_says_when_to_pack():
     assert "buffers: 100 in, 100 out" in report and advice in report
     assert advice not in cwise.jit(step).explain(tree, large)
     report = cwise.jit(on_packed(step)).explain(jax.eval_shape(cwise.pack, tree), small)
-    assert report.endswith("buffers: 3 in, 3 out")
+    assert report.endswith("buffers: 2 in, 3 out") and "unpack" not in report

@@ -15,6 +15,7 @@ from jax_cwise._compiler.frontend import wording
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.leaves.plan import KernelStep, Plan
 from jax_cwise._core import cost
+from jax_cwise._tree import seal
 
 Describer = Callable[[Plan], str]
 
@@ -80,7 +81,8 @@ def _work(plan: Plan) -> str:
 
     left: dict[tuple[str, str | None], list[Node]] = collections.defaultdict(list)
     for step in (step for step in plan.xla_steps if not step.bodies):
-        left[wording.of(step.reason, step.nodes[0])] += step.nodes
+        if not any(seal.is_type_of_one(x.aval) for x in step.nodes[0].outputs):  # That is no work.
+            left[wording.of(step.reason, step.nodes[0])] += step.nodes
     for (cause, advice), nodes in left.items():
         lines.append(f"not fused, as it {cause}: {_names(nodes)}")
         lines += [f"  to do: {advice}"] if advice else []
