@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -91,8 +92,11 @@ def key_array_converter(name: str, members: dict[str, Any]) -> Callable[[Any], A
 
     def rebuild(impl: Any, data: Any) -> Any:
         """It runs in every call of a `jit`, where the constructor's checks take microseconds."""
+        (array,) = data
+        if isinstance(array, np.ndarray):  # The constructor puts it on a device.
+            return subclass(impl, array)
         key = subclass.__new__(subclass)
-        key._impl, (key._base_array,) = impl, data
+        key._impl, key._base_array = impl, array
         return key
 
     # These two tables go by the exact type.
