@@ -155,6 +155,16 @@ def kernels_for_small_trees(monkeypatch):
 
 
 @pytest.fixture
+def kernels_for_short_loops(monkeypatch, standard_promotion):
+    """Loops get kernels wherever they can, and XLA's products are as exact as those."""
+    from jax_cwise._core import cost
+
+    monkeypatch.setattr(cost, "LEAST_GAIN_OF_A_LOOP", 0)
+    with _cost_model_key("off for loops"), jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def packing_as_on_a_gpu(monkeypatch):
     from jax_cwise._core import cost
 

@@ -148,10 +148,10 @@ class Program:
             assert_same(run(self.jitted(), cwise.pack), expected, "")
 
 
-def main():
+def main(kind, description):
     import emulator
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--seconds", type=float, default=3600)
     options = parser.parse_args()
@@ -160,7 +160,7 @@ def main():
     with emulator.cpu_as_gpu():
         for count in itertools.count(1):
             try:
-                Program(options.first + count - 1).check_values()
+                kind(options.first + count - 1).check_values()
             except Exception:
                 failures += 1
                 print(traceback.format_exc(limit=-3), flush=True)
@@ -173,4 +173,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(Program, __doc__)

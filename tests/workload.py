@@ -1,4 +1,4 @@
-"""Every path through the loops, at small sizes. The sanitizers run this file."""
+"""Every path through the kernels, at small sizes. The sanitizers run this file."""
 
 import contextlib
 import sys
@@ -15,6 +15,22 @@ def arrays(seed):
     rng = np.random.default_rng(seed)
     kinds = [((333, 3), "u1"), ((37, 131), "u1"), ((37, 131), "f2"), ((3, 70_001), "f4")]
     return [tuple(random(rng, (2, *shape), dtype)) for shape, dtype in kinds]
+
+
+def simulate(start):
+    """A loop with streams, a history, arrays of a thread's own, random bits and a sum over rows."""
+
+    def row(x, key):
+        def step(state, item):
+            (x, history), (i, key) = state, item
+            noise = jax.random.uniform(key, (20,))
+            x = x / 2 + noise[i + 9] + noise[:3].at[i - 1].add(x)[i % 4] + history[i - 2]
+            return (x, history.at[i].set(x)), x
+
+        return jax.lax.scan(step, (x, jnp.ones(17)), (jnp.arange(19), jax.random.split(key, 19)))
+
+    (last, history), path = jax.vmap(row)(start, jax.random.split(jax.random.key(0), len(start)))
+    return last, history, jax.lax.scan(lambda c, x: (c + x.sum(), c), 0.0, path.T)
 
 
 def program(ops, arrays):
@@ -58,6 +74,8 @@ def program(ops, arrays):
     fused = cwise.fuse(on_packed, implementation=ops.implementation)
     floating = [x for x in small if x.dtype != "u1"] + [floats[1][0, :size] for size in (8, 4, 7)]
     results += [cwise.pack(small * 2).unpack(), fused(cwise.pack((floating, floating))).unpack()]
+
+    results += [cwise.fuse(simulate, implementation=ops.implementation)(floats[0].astype("f4")[0])]
 
     twins = [x[i].astype("f4") for x in floats for i in range(3)]
     return [*results, cwise.fuse(normalise, reuse="tree", implementation=ops.implementation)(twins)]

@@ -43,6 +43,24 @@ MOST_LEAVES = 500
 # half or more of a small tree's launches into their neighbours.
 LEAST_LEAVES = 12
 
+# ---- Loops ----
+
+XLA_LAUNCH_IN_A_LOOP = 2.0  # The host makes these one by one.
+LANES = 132 * 128  # Each starts an instruction in every cycle.
+CYCLES_PER_MICROSECOND = 1750
+CYCLES_OF_A_LONE_WARP = 3  # For an instruction, when no other warp fills the waits for results.
+PASSES_OF_A_WHILE_LOOP = 10  # A guess, made alike for both sides.
+LEAST_GAIN_OF_A_LOOP = 1.25  # A margin for the errors of all this.
+MOST_LOOP_INSTRUCTIONS = 8000  # NVRTC takes about two seconds over so many.
+REGISTERS_OF_A_THREAD, REGISTERS_FOR_ADDRESSES = 255, 12
+SLOWDOWN_BY_SPILLS = 3
+MOST_SEARCHED_ELEMENTS = 16  # A longer array that has a traced index goes to memory.
+MOST_LIFTED_ELEMENTS = 64  # A longer constant is read where it is used, and not kept in registers.
+# The driver sets this much aside for every thread that the GPU can hold, outside XLA's pool.
+MOST_BYTES_OF_A_THREAD = 1024
+INSTRUCTIONS_THAT_HIDE_A_LOAD = 768
+BYTES_IN_FLIGHT = 4_000_000  # What memory delivers while one load waits.
+
 
 def policy_of_a_tree_op(implementation: Implementation) -> Policy:
     return implementation or "by cost"

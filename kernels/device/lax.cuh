@@ -3,6 +3,10 @@
 #pragma once
 
 #include "half.cuh"
+#include "numeric.cuh"
+#include "random.cuh"
+#include "special.cuh"
+#include "vector.cuh"
 
 namespace cwise::lax {
 
@@ -88,6 +92,20 @@ __device__ T Min(T a, T b) {
   }
 }
 
+// A number that orders floats by their bits, from -NaN through -0 and 0 to NaN.
+template <class T>
+__device__ T TotalOrder(T x) {
+  return x;
+}
+__device__ inline int TotalOrder(float x) {
+  const auto bits = BitCast<int>(x);
+  return bits < 0 ? bits ^ kHighest<int> : bits;
+}
+__device__ inline long long TotalOrder(double x) {
+  const auto bits = BitCast<long long>(x);
+  return bits < 0 ? bits ^ kHighest<long long> : bits;
+}
+
 // Zeros and NaN are their own sign.
 template <class T>
 __device__ T Sign(T x) {
@@ -98,12 +116,15 @@ __device__ T Sign(T x) {
 template <int N, class T>
 __device__ T Power(T x) {
   if constexpr (N < 0) {
-    return 1 / Power<-N>(x);
+    return Divide(T(1), Power<-N>(x));
   } else {
     T result = 1;
+    bool is_first = true;
 #pragma unroll
-    for (int n = N; n > 0; n /= 2, x *= x) {
-      if (n % 2 == 1) result *= x;
+    for (int n = N; n > 0; n /= 2, x = x * x) {
+      if (n % 2 == 0) continue;
+      result = is_first ? x : result * x;  // A complex infinity times 1 would hold a NaN.
+      is_first = false;
     }
     return result;
   }

@@ -1,4 +1,4 @@
-"""Every path through the loops: its values, and in the emulator under AddressSanitizer."""
+"""Every path through the kernels: its values, and in the emulator under AddressSanitizer."""
 
 import os
 import subprocess

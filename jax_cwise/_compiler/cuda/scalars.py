@@ -24,6 +24,9 @@ C_TYPES = {
     ]
 }
 
+# Loops have these too.
+ALL_C_TYPES = C_TYPES | {np.dtype("c8"): "Complex<float>", np.dtype("c16"): "Complex<double>"}
+
 
 def has_a_c_type(aval: Any) -> bool:
     return getattr(aval, "dtype", None) in C_TYPES  # A token has no dtype.
@@ -31,6 +34,9 @@ def has_a_c_type(aval: Any) -> bool:
 
 def literal_text(value: np.ndarray) -> str:
     """An expression with exactly the value's bits."""
+    if value.dtype.kind == "c":
+        parts = (literal_text(np.asarray(part)) for part in (value.real, value.imag))
+        return f"{ALL_C_TYPES[value.dtype]}({', '.join(parts)})"
     bits = np.dtype(f"u{value.dtype.itemsize}")
     as_bits = f"static_cast<{C_TYPES[bits]}>({int(np.asarray(value).view(bits)):#x}ull)"
     return f"BitCast<{C_TYPES[value.dtype]}>({as_bits})"

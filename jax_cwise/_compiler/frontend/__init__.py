@@ -4,6 +4,7 @@ Tracing: `api` and `jit` trace a function into the `primitive`, with the help of
 `nnx` and `sharing`. `changes` and `lost_updates` notice what tracing would lose.
 
 Lowering: `lowering` has a plan made from what the `caller` says of the arguments. `execute` runs
-it in an `environment`, with a kernel on each of the `shards`, and `repeats` guards the results.
-`explain` gives the same plan its `wording`, and `packs` gives a lone `pack` or `unpack` a plan.
+it in an `environment`, with its `loops`, and with a kernel on each of the `shards`. `repeats`
+guards the results. `explain` gives the same plan its `wording`, and `packs` gives a lone `pack`
+or `unpack` a plan.
 """

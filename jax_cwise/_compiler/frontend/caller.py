@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
-from jax_cwise._compiler.leaves.setting import Argument, Reuse, Setting, Spread
+from jax_cwise._compiler.ir.setting import Argument, Reuse, Setting, Spread
 from jax_cwise._core import routes, sharding
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.custom_call import main_function_of

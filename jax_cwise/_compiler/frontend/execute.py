@@ -12,19 +12,18 @@ from jax.extend.core import ClosedJaxpr, Primitive, Var
 from jax.interpreters import mlir
 
 from jax_cwise._compiler.cuda import compiler, launch
-from jax_cwise._compiler.frontend import shards
+from jax_cwise._compiler.frontend import loops, shards
 from jax_cwise._compiler.frontend.environment import Environment
 from jax_cwise._compiler.ir import bodies
 from jax_cwise._compiler.ir.graph import Jaxpr, Node
 from jax_cwise._compiler.ir.primitives import REDUCTION_OF
-from jax_cwise._compiler.leaves.plan import Form, KernelStep, Plan, XlaStep
+from jax_cwise._compiler.leaves.plan import Form, KernelStep, LoopStep, Plan, XlaStep
 from jax_cwise._core import compat, precision, routes, sharding
 
 
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
     """The kernels of the plan and of its bodies all start to compile before the first is needed."""
-    sources = (step.kernel.source for own in plan.with_bodies for step in own.kernels)
-    with compiler.compiling(sources, routes.targets(ctx)) as code:
+    with compiler.compiling(plan.sources, routes.targets(ctx)) as code:
         return _Lowering(plan, code)(ctx, *args)
 
 
@@ -44,6 +43,8 @@ class _Lowering:
             with _located(step.nodes):
                 if isinstance(step, KernelStep):
                     self._run_kernel(step, env)
+                elif isinstance(step, LoopStep):
+                    self._run_loop(step, env)
                 elif step.form is Form.ON_VECTORS:
                     _run_on_vectors(step.nodes, env)
                 else:
@@ -62,6 +63,13 @@ class _Lowering:
         env.write([*(totals.vector for totals in step.totals), *step.outputs], results)
         for totals, vector in zip(step.totals, results, strict=False):
             env.write_elements(totals.elements, vector)
+
+    def _run_loop(self, step: LoopStep, env: Environment) -> None:
+        (node,), mesh = step.nodes, self.plan.setting.mesh
+        operands = list(map(env.read, node.inputs, (var.aval for var in node.eqn.invars)))
+        avals = [var.aval for var in node.eqn.outvars]
+        with node.eqn.ctx.manager:
+            env.write(node.outputs, loops.run(step.loop, self._code, mesh, operands, avals))
 
     def _results_of(self, step: XlaStep, env: Environment) -> list[Array]:
         (node,), eqn = step.nodes, step.nodes[0].eqn

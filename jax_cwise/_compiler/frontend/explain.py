@@ -14,6 +14,7 @@ from typing import Any
 from jax_cwise._compiler.frontend import wording
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.leaves.plan import KernelStep, Plan
+from jax_cwise._compiler.loops.plan import LoopPlan, Refusal
 from jax_cwise._core import cost
 from jax_cwise._tree import seal
 
@@ -72,6 +73,7 @@ def _host(plan: Plan) -> Iterator[str]:
 
 def _work(plan: Plan) -> str:
     lines = [line for pair in enumerate(plan.kernels, 1) for line in _kernel(plan, *pair)]
+    lines += [line for pair in enumerate(plan.loops, 1) for line in _loop(plan, *pair)]
     if plan.fault is not None:
         lines.append(f"not fused, because of a bug in jax_cwise: {plan.fault}")
         lines.append("  to do: report it; XLA runs this work, so its results are right")
@@ -89,7 +91,8 @@ def _work(plan: Plan) -> str:
 
     for step in plan.xla_steps:
         for body, own in zip(step.nodes[0].bodies, step.bodies, strict=True):
-            lines += [f"{body.label}:", textwrap.indent(_work(own), "  ")]
+            text = "\n".join([*_refusal(step.refusal), _work(own)])
+            lines += [f"{body.label}:", textwrap.indent(text, "  ")]
     return "\n".join(lines)
 
 
@@ -104,9 +107,39 @@ def _kernel(plan: Plan, number: int, step: KernelStep) -> Iterator[str]:
             yield f"  leaves: {_some([_name_of(own, plan) for own in leaves])}"
         if nodes and (line := _users_line(nodes[-1])):
             yield f"  from {line}"
+    yield _launches(plan, len(step.kernel.launches), step.replaced)
+
+
+def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
+    length = loop.loop.eqn.params.get("length")
+    steps = "while_loop" if length is None else f"scan of {length} steps"
+    rows = (
+        f"{' x '.join(map(str, loop.rows))} rows, a thread for each"
+        if loop.rows
+        else "1 row, in one thread"
+    )
+    yield f"loop {number}: {steps}; {rows}; state: {loop.state}; registers: about {loop.registers}"
+    if line := _users_line(loop.loop):
+        yield f"  from {line}"
+    if sums := sum(bool(result.summed_axes) for result in loop.results):
+        yield f"  sums over rows, which XLA finishes afterwards: {sums}"
+    yield _launches(plan, 1, loop.replaced)
+
+
+def _launches(plan: Plan, ours: int, replaced: int) -> str:
     where = "" if plan.setting.mesh is None else ", on each shard"
-    ours, replaced = len(step.kernel.launches), step.replaced
-    yield f"  launches: {ours} in place of about {replaced}, which saves {replaced - ours}{where}"
+    return f"  launches: {ours} in place of about {replaced}, which saves {replaced - ours}{where}"
+
+
+def _refusal(refusal: Refusal | None) -> Iterator[str]:
+    if refusal is None:
+        return
+    cause, advice = wording.of_a_refusal(refusal)
+    yield f"not one kernel, as {cause}"
+    if refusal.node and (line := _users_line(refusal.node)):
+        yield f"  from {line}"
+    if advice:
+        yield f"  to do: {advice}"
 
 
 def _buffers(plan: Plan) -> Iterator[str]:
@@ -144,4 +177,4 @@ def _users_line(node: Node) -> str | None:
 
 
 def _sources(plan: Plan) -> str:
-    return "\n".join(step.kernel.source for own in plan.with_bodies for step in own.kernels)
+    return "\n".join(plan.sources)

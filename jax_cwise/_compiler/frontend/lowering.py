@@ -44,9 +44,8 @@ def lower(
         raise RuntimeError(
             f"jax_cwise cannot run fuse with implementation='cuda': {routes.AUTO_AXES}"
         )
-    faults = [own.fault for own in planned.with_bodies if own.fault]
-    if implementation == "cuda" and faults:
-        reason = f"it found a bug of its own: {faults[0]}"
+    if implementation == "cuda" and planned.faults:
+        reason = f"it found a bug of its own: {planned.faults[0]}"
         raise RuntimeError(f"jax_cwise cannot run fuse with implementation='cuda': {reason}")
     if planned.rewrites:
         results = execute.lower(ctx, *args, plan=planned)

@@ -10,8 +10,8 @@ from jax.interpreters import mlir
 from jax_cwise._compiler.cuda import nvrtc
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.frontend import execute
+from jax_cwise._compiler.ir.setting import Argument, Setting
 from jax_cwise._compiler.leaves import passes
-from jax_cwise._compiler.leaves.setting import Argument, Setting
 from jax_cwise._core import cost, precision, routes, sharding
 from jax_cwise._core.routes import Route
 from jax_cwise._ops import pack

@@ -1,5 +1,6 @@
 """Runs a generated kernel on each device of a mesh."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,16 +11,13 @@ from jax.sharding import PartitionSpec
 
 from jax_cwise._compiler.cuda import launch
 from jax_cwise._compiler.cuda.compiler import Code
+from jax_cwise._compiler.ir.setting import Axes, names_in
 from jax_cwise._compiler.leaves.plan import KernelStep
-from jax_cwise._compiler.leaves.setting import Axes, names_in
-from jax_cwise._core import dtypes
+from jax_cwise._core import dtypes, sharding
 
 
 def on_each(step: KernelStep, code: Code, operands: list[Array], mesh: Any) -> list[Array]:
     """Calls a kernel on each shard. Its totals are those of whole leaves."""
-
-    def spec(axes: Axes) -> PartitionSpec:
-        return PartitionSpec(*(names or None for names in axes))
 
     def on_shard(operands: list[Array]) -> list[Array]:
         results = launch.call(step.kernel, code, operands)
@@ -28,14 +26,36 @@ def on_each(step: KernelStep, code: Code, operands: list[Array], mesh: Any) -> l
             results[i] = _combine(totals.reduction, results[i], mesh, split_over)
         return results
 
+    outputs = [*[()] * len(step.totals), *step.outputs.values()]
+    return mapped(on_shard, operands, [x.axes for x in step.operands], outputs, mesh)
+
+
+def mapped(
+    function: Callable[[list[Array]], list[Array]],
+    operands: Sequence[Array],
+    of_operands: Sequence[Axes],
+    of_results: Sequence[Axes],
+    mesh: Any,
+) -> list[Array]:
+    """The function's results on each shard, when arrays are split along these axes."""
+
+    def spec(axes: Axes) -> PartitionSpec:
+        return PartitionSpec(*(names or None for names in axes))
+
+    def split(x: Array, axes: Axes) -> Array:
+        """XLA does so itself on Auto axes."""
+        explicit = tuple(tuple(x for x in names if x in mesh.explicit_axes) for names in axes)
+        is_split = names_in(explicit) == set(sharding.mesh_axes(sharding.spec_of(jax.typeof(x))))
+        return x if is_split else jax.reshard(x, spec(explicit))
+
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
-            on_shard,
-            in_specs=([spec(x.axes) for x in step.operands],),
-            out_specs=[PartitionSpec()] * len(step.totals) + list(map(spec, step.outputs.values())),
+            function,
+            in_specs=(list(map(spec, of_operands)),),
+            out_specs=list(map(spec, of_results)),
             axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
             check_vma=False,
-        )(operands)
+        )(list(map(split, operands, of_operands)))
 
 
 def _combine(reduction: str, totals: Array, mesh: Any, split_over: list[set[Any]]) -> Array:

@@ -3,6 +3,8 @@
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Node, types_in
 from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._compiler.loops.plan import Obstacle, Refusal
+from jax_cwise._core import cost
 
 _CAUSES = {
     Reason.EFFECT: "has an effect",
@@ -45,6 +47,56 @@ _ADVICE = {
         _NOT_WORTH_IT, "leave it, since XLA is as fast; implementation='cuda' would force a kernel"
     ),
 }
+
+# For each, what follows "not one kernel, as", and what to do.
+_OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
+    Obstacle.EFFECT: (
+        "{name} has an effect",
+        "return the values from the loop, and use them after it",
+    ),
+    Obstacle.ANNOTATED: ("{name} carries instructions for XLA", None),
+    Obstacle.UNKNOWN_PRIMITIVE: ("kernels have no {name}", "move it out of the loop, if you can"),
+    Obstacle.UNKNOWN_PARAMETER: ("kernels have no {name} with this {detail}", None),
+    Obstacle.DTYPE: ("kernels have no {name} for dtype {detail}", None),
+    Obstacle.GENERATOR: (
+        "{name} does not use JAX's default generator",
+        "use threefry2x32 keys, and leave jax_threefry_partitionable on",
+    ),
+    Obstacle.EMPTY: ("{name} has an empty array, or no steps", None),
+    Obstacle.SYMBOLIC_SHAPE: ("{name} has a symbolic size", None),
+    Obstacle.MIXES_ROWS: (
+        "{name} mixes the {detail} positions of an axis, which are too much for one thread",
+        "if those are meant to be independent, move that work out of the loop",
+    ),
+    Obstacle.TOO_LARGE: (
+        f"one row takes more than {cost.MOST_LOOP_INSTRUCTIONS} instructions, or "
+        f"{cost.MOST_BYTES_OF_A_THREAD} bytes at traced indices",
+        None,
+    ),
+    Obstacle.TOO_MANY_PARTS: (
+        f"its sums over rows would take more than {cost.MOST_HELD_BYTES / 1e6:.0f} MB in parts",
+        "sum over the steps too, or run fewer rows or steps in one call",
+    ),
+    Obstacle.UNKNOWN_SHARDING: (
+        "its sharding is unknown",
+        "use cwise.jit on arguments that are sharded already, or a mesh of Explicit axes",
+    ),
+    Obstacle.SPLITS_A_ROW: ("its arrays are not split evenly along its rows alone", None),
+    Obstacle.NO_GAIN: (
+        "it has too few steps, or too few rows for their work, for a thread for each row to pay",
+        "implementation='cuda' would force a kernel",
+    ),
+    Obstacle.FAULT: (
+        "there is a bug in jax_cwise: {detail}",
+        "report it; XLA runs this loop, so its results are right",
+    ),
+}
+
+
+def of_a_refusal(refusal: Refusal) -> tuple[str, str | None]:
+    cause, advice = _OBSTACLES[refusal.obstacle]
+    name = refusal.node and refusal.node.eqn.primitive.name
+    return cause.format(name=name, detail=refusal.detail), advice
 
 
 def of(reason: Reason, node: Node) -> tuple[str, str | None]:

@@ -1,5 +1,6 @@
 """What the compiler raises when it finds a mistake of its own."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,14 @@ from jax_cwise._compiler.ir.graph import Value
 
 class Fault(Exception):
     """A bug in this package, and never in the user's program, which XLA can still run."""
+
+
+def report(fault: Fault) -> None:
+    warnings.warn(
+        f"jax_cwise found a bug in its own plan for a function, and left that to XLA: {fault}. "
+        "The results are right. Please report this.",
+        stacklevel=1,
+    )
 
 
 def require(condition: object, claim: str) -> None:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.source_info_util import SourceInfo
@@ -102,6 +103,12 @@ class Graph(Generic[N]):
 def types_in(eqn: JaxprEqn) -> list[Aval]:
     """Those of the operands, and then of the results."""
     return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+
+
+def is_a_default_key(aval: Aval) -> bool:
+    """Whether it has keys of the generator in kernels/device/random.cuh."""
+    dtype = getattr(aval, "dtype", np.dtype(bool))
+    return not isinstance(dtype, np.dtype) and dtype == jax.random.key_dtype("threefry2x32")
 
 
 def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:

@@ -12,11 +12,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-from jax_cwise._compiler.cuda.scalars import C_TYPES
+from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, C_TYPES
 from jax_cwise._core import compat
 
 # Its rules are in `frontend/primitive.py`.
 fuse_p = Primitive("cwise_fuse")
+# Its rules are in `leaves/simplify/draws.py`.
+draw_p = Primitive("cwise_draw")
 
 Params = Mapping[str, Any]
 # The text, or a function of the parameters, the operands' dtypes and the result's that gives it.
@@ -41,9 +43,14 @@ class Rule(NamedTuple):
     on_bools: Expression = None
     on_integers: Expression = None
     on_floats: Expression = None
+    on_complex: Expression = None
     code_size: int = 1  # Roughly how long NVRTC takes over one use, in additions.
     repeats: str = ""  # For a reduction, the elementwise primitive.
     traits: Trait = Trait(0)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return any((self.on_bools, self.on_integers, self.on_floats, self.on_complex))
 
 
 def _on_any(expression: Expression, **rest: Any) -> Rule:
@@ -54,8 +61,12 @@ def _on_numbers(integers: Expression, floats: Expression, **rest: Any) -> Rule:
     return Rule(None, integers, floats, **rest)
 
 
+def _arithmetic(integers: Expression, inexact: Expression, **rest: Any) -> Rule:
+    return Rule(None, integers, inexact, inexact, **rest)
+
+
 def _wrapping(symbol: str) -> Rule:
-    return _on_numbers(f"lax::Wrapping({{0}}) {symbol} {{1}}", f"{{0}} {symbol} {{1}}")
+    return _arithmetic(f"lax::Wrapping({{0}}) {symbol} {{1}}", f"{{0}} {symbol} {{1}}")
 
 
 def _functions(names: str, code_size: int) -> dict[str, Rule]:
@@ -71,7 +82,11 @@ def _selection(_: Params, operands: Sequence[np.dtype], __: np.dtype) -> str:
     return "".join(cases) + f"{{{len(operands) - 1}}}"
 
 
-def _conversion(_: Params, operands: Sequence[np.dtype], result: np.dtype) -> str:
+def _conversion(_: Params, operands: Sequence[np.dtype], result: np.dtype) -> str | None:
+    if operands[0].kind == "c":
+        if result.kind == "c":
+            return f"{ALL_C_TYPES[result]}({{0}}.re, {{0}}.im)"
+        return "{0}.re" if _is_float(result) else None
     if result.kind == "b":
         return "{0} != 0"
     if _is_float(operands[0]):
@@ -80,7 +95,7 @@ def _conversion(_: Params, operands: Sequence[np.dtype], result: np.dtype) -> st
 
 
 def _bitcast(_: Params, operands: Sequence[np.dtype], result: np.dtype) -> str | None:
-    is_elementwise = operands[0].itemsize == result.itemsize
+    is_elementwise = operands[0].itemsize == result.itemsize and result in C_TYPES
     return f"BitCast<{C_TYPES[result]}>({{raw}})" if is_elementwise else None
 
 
@@ -94,20 +109,41 @@ def _rounding(params: Params, *_: Any) -> str:
     return "rint({0})" if params["rounding_method"] else "round({0})"
 
 
-_COMPARISONS = dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=")
+def _in_total_order(symbol: str) -> Rule:
+    """Widening a float16 would lose the sign of a NaN."""
+    text = f"lax::TotalOrder({{0}}) {symbol} lax::TotalOrder({{1}})"
+    return _on_any(lambda _, operands, __: None if operands[0] == np.float16 else text)
+
+
+def _next_after(_: Params, __: Sequence[np.dtype], result: np.dtype) -> str | None:
+    return "nextafter({0}, {1})" if result.itemsize > 2 else None
+
+
+def _draw(_: Params, __: Sequence[np.dtype], result: np.dtype) -> str:
+    """`at` and `lane` are a visitor's."""
+    key = "lax::Threefry(lax::KeyOfWords({0}, {1}), {2})"
+    return f"lax::RandomBits<{C_TYPES[result]}>({key}, at.index + lane)"
+
+
+THREEFRY_SIZE = 70
+_ORDERS = dict(lt="<", le="<=", gt=">", ge=">=")
+_TOTAL_ORDERS = dict(eq_to="==", lt_to="<", le_to="<=")
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}"}
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min", "and": "and", "or": "or"}
 _REDUCING = Trait.RESHAPES | Trait.CHEAP | Trait.ABSORBS
 _MOVING = Trait.CHEAP | Trait.ON_THE_FLY
 
 RULES: dict[str, Rule] = {
-    **{name: _on_any(f"{{0}} {symbol} {{1}}") for name, symbol in _COMPARISONS.items()},
+    **{name: _on_any(f"{{0}} {symbol} {{1}}") for name, symbol in _ORDERS.items()},
+    **{name: _in_total_order(symbol) for name, symbol in _TOTAL_ORDERS.items()},
+    "eq": _on_any("{0} == {1}", on_complex="{0} == {1}"),
+    "ne": _on_any("{0} != {1}", on_complex="!({0} == {1})"),
     "copy": _on_any("{0}", traits=Trait.IDENTITY),
     "max": _on_any("lax::Max({0}, {1})"),
     "min": _on_any("lax::Min({0}, {1})"),
     "clamp": _on_any("lax::Min(lax::Max({0}, {1}), {2})"),
     "select_n": _on_any(_selection),
-    "convert_element_type": _on_any(_conversion),
+    "convert_element_type": _on_any(_conversion, on_complex=_conversion),
     "bitcast_convert_type": _on_any(_bitcast),
     # Bits.
     **{name: Rule(text, text) for name, text in _BITWISE.items()},
@@ -122,27 +158,44 @@ RULES: dict[str, Rule] = {
     "add_any": _wrapping("+"),
     "sub": _wrapping("-"),
     "mul": _wrapping("*"),
-    "div": _on_numbers("lax::Quotient({0}, {1})", "{0} / {1}", code_size=10),
+    "div": Rule(None, "lax::Quotient({0}, {1})", "{0} / {1}", "Divide({0}, {1})", code_size=10),
     "rem": _on_numbers("lax::Remainder({0}, {1})", "fmod({0}, {1})", code_size=50),
-    "square": _on_numbers("lax::Wrapping({0}) * {0}", "{0} * {0}"),
+    "square": _arithmetic("lax::Wrapping({0}) * {0}", "{0} * {0}"),
     "one_minus_square": _on_numbers("1 - lax::Wrapping({0}) * {0}", "(1 + {0}) * (1 - {0})"),
-    "integer_pow": _on_numbers(_power, _power),
-    "neg": _on_numbers("0 - lax::Wrapping({0})", "-{0}", traits=Trait.EXACT),
-    "abs": _on_numbers("lax::Wrapping({0}) * lax::Sign({0})", "fabs({0})", traits=Trait.EXACT),
+    "integer_pow": _arithmetic(_power, _power),
+    "neg": _arithmetic("0 - lax::Wrapping({0})", "-{0}", traits=Trait.EXACT),
+    "abs": _on_numbers(
+        "lax::Wrapping({0}) * lax::Sign({0})",
+        "fabs({0})",
+        on_complex="hypot({0}.re, {0}.im)",
+        traits=Trait.EXACT,
+    ),
     "sign": _on_numbers("lax::Sign({0})", "lax::Sign({0})"),
     # Functions of floats.
-    **_functions("floor ceil sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p erf erfc", 10),
+    **_functions("floor ceil sqrt rsqrt cbrt exp2 expm1 log2 log1p erf erfc", 10),
     **_functions("asin acos atan sinh cosh tanh asinh acosh atanh", 10),
-    **_functions("sin cos tan", 50),
+    **_functions("sin cos tan lgamma", 50),
+    "exp": Rule(on_floats="exp({0})", on_complex="lax::Exp({0})", code_size=10),
+    "log": Rule(on_floats="log({0})", on_complex="lax::Log({0})", code_size=10),
+    "digamma": Rule(on_floats="lax::Digamma({0})", code_size=150),
+    "bessel_i0e": Rule(on_floats="lax::ScaledBessel<0>({0})", code_size=150),
+    "bessel_i1e": Rule(on_floats="lax::ScaledBessel<1>({0})", code_size=150),
+    "nextafter": Rule(on_floats=_next_after, code_size=10),
     "pow": Rule(on_floats="pow({0}, decltype(+{0})({1}))", code_size=50),
     "atan2": Rule(on_floats="atan2({0}, {1})", code_size=50),
     "logistic": Rule(on_floats="1 / (1 + exp(-{0}))", code_size=10),
     "erf_inv": Rule(on_floats="erfinv({0})", code_size=10),
     "is_finite": Rule(on_floats="isfinite({0})"),
     "round": Rule(on_floats=_rounding),
+    draw_p.name: Rule(on_integers=_draw, code_size=THREEFRY_SIZE),
+    # The parts of complex numbers.
+    "complex": Rule(on_floats="lax::FromParts({0}, {1})"),
+    "real": Rule(on_complex="{0}.re"),
+    "imag": Rule(on_complex="{0}.im"),
+    "conj": Rule(on_complex="Conj({0})"),
     # Those that are not elementwise.
     **{f"reduce_{x}": Rule(repeats=name, traits=_REDUCING) for x, name in _REDUCTIONS.items()},
-    **_having(Trait.IDENTITY, "stop_gradient pvary name"),
+    **_having(Trait.IDENTITY, "stop_gradient pvary name random_clone"),
     **_having(Trait.RESHAPES | Trait.CHEAP | Trait.VIEW, "reshape squeeze"),
     **_having(_MOVING | Trait.READ_THROUGH | Trait.RESHAPES, "broadcast_in_dim"),
     **_having(_MOVING | Trait.READ_THROUGH, "dynamic_slice"),
@@ -155,15 +208,19 @@ RULES: dict[str, Rule] = {
 }
 REDUCTION_OF = {rule.repeats: name for name, rule in RULES.items() if rule.repeats}
 # Any other parameter, such as a requested accuracy, must be None.
-_KNOWN_PARAMS = {"new_dtype", "weak_type", "y", "rounding_method", "axes"}
+KNOWN_PARAMS = {"new_dtype", "weak_type", "y", "rounding_method", "axes", "input_dtype"}
 
 _PRIVATE = [
     compat.private("jax._src.core", "pvary_p"),
     compat.private("jax._src.shard_map", "shard_map_p"),
+    compat.private("jax._src.lax.lax", "empty_p"),
+    compat.private("jax._src.random.prng", "random_wrap_p"),
+    compat.private("jax._src.random.prng", "random_unwrap_p"),
+    compat.private("jax._src.random.core", "random_clone_p"),
 ]
 _NAMES = {
     primitive: primitive.name
-    for primitive in [*vars(lax).values(), *vars(primitives).values(), *_PRIVATE]
+    for primitive in [*vars(lax).values(), *vars(primitives).values(), *_PRIVATE, draw_p]
     if isinstance(primitive, Primitive)
 }
 _NAMES[primitives.closed_call_p] = "closed_call"  # JAX 0.11 renamed it.
@@ -180,16 +237,16 @@ def rule_of(primitive: Primitive) -> Rule:
 
 
 def knows_all(params: Params) -> bool:
-    return all(value is None or key in _KNOWN_PARAMS for key, value in params.items())
+    return all(value is None or key in KNOWN_PARAMS for key, value in params.items())
 
 
 def expression(
     rule: Rule, params: Params, operands: Sequence[np.dtype], result: np.dtype
 ) -> str | None:
     """That of an elementwise primitive, or None if kernels lack it. It is cast to `result`."""
-    if not (operands and knows_all(params) and all(x in C_TYPES for x in (*operands, result))):
+    if not (operands and knows_all(params) and {*operands, result} <= ALL_C_TYPES.keys()):
         return None
-    by_kind = {"b": rule.on_bools, "i": rule.on_integers, "u": rule.on_integers}
+    by_kind = dict(b=rule.on_bools, i=rule.on_integers, u=rule.on_integers, c=rule.on_complex)
     found = by_kind.get(operands[0].kind, rule.on_floats)
     return found(params, operands, result) if callable(found) else found
 

@@ -6,14 +6,25 @@ import jax
 import numpy as np
 
 from jax_cwise._compiler.ir.graph import Body, Graph, Jaxpr, Node, Value, literal
+from jax_cwise._compiler.ir.setting import Axes
 from jax_cwise._compiler.leaves import codegen, cost, plan
 from jax_cwise._compiler.leaves.codegen import call
 from jax_cwise._compiler.leaves.memory import Memory
-from jax_cwise._compiler.leaves.plan import Form, KernelStep, Operand, Plan, Totals, XlaStep
-from jax_cwise._compiler.leaves.setting import Axes
+from jax_cwise._compiler.leaves.plan import (
+    Form,
+    KernelStep,
+    LoopStep,
+    Operand,
+    Plan,
+    Step,
+    Totals,
+    XlaStep,
+)
+from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.shard import Placement
 from jax_cwise._compiler.leaves.stages import Folded, Kernel, Region, Scalars, partial_totals_in
 from jax_cwise._compiler.leaves.work import Kind, Read, Work, WorkGraph
+from jax_cwise._compiler.loops.plan import Refusal, loop_p
 from jax_cwise._core import columns
 
 _FORMS = {Kind.SCALAR: Form.ON_SCALARS, Kind.STACK: Form.STACK, Kind.FOLD: Form.FOLD}
@@ -26,22 +37,28 @@ def emit(
     placement: Placement,
     memory: Memory,
     plan_body: Callable[[Work, Body], Plan],
+    refusals: Mapping[Graph[Node], Refusal],
 ) -> Plan:
     vectors = {pack: x or _vector(pack.dtype, pack.size) for pack, x in graph.packs.starts.items()}
     zeros = [x for pack, x in vectors.items() if graph.packs.starts[pack] is None]
     kernels, returned = _Kernels(placement, memory, vectors), set(graph.outputs)
 
-    def steps() -> Iterator[KernelStep | XlaStep]:
+    def steps() -> Iterator[Step]:
         for stage in memory.stages:
             if isinstance(stage, Kernel):
                 yield kernels.step_of(stage)
             elif isinstance(stage, Scalars):
                 yield XlaStep(Form.ON_VECTORS, stage.work, stage.reason)
             else:
-                for node in stage.work:
-                    bodies = [plan_body(node, body) for body in node.bodies]
-                    form, time = _FORMS.get(node.kind, Form.AS_TRACED), cost.time_of(node, returned)
-                    yield XlaStep(form, [node], stage.reason, bodies, time)
+                yield from (step_of(node, stage.reason) for node in stage.work)
+
+    def step_of(node: Work, reason: Reason) -> Step:
+        if node.eqn.primitive is loop_p:
+            return LoopStep(node.eqn.params["plan"], [node])
+        bodies = [plan_body(node, body) for body in node.bodies]
+        form, time = _FORMS.get(node.kind, Form.AS_TRACED), cost.time_of(node, returned)
+        refusal = refusals.get(node.bodies[0].graph) if node.bodies else None
+        return XlaStep(form, [node], reason, bodies, time, refusal)
 
     return Plan(
         jaxpr,

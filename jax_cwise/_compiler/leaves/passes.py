@@ -1,22 +1,22 @@
 """The passes, in order. The logger "jax_cwise.passes" shows what each makes, at level DEBUG."""
 
 import logging
-import warnings
 from collections.abc import Callable
 
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Body, Graph, Jaxpr, Node
 from jax_cwise._compiler.ir.inline import inline
 from jax_cwise._compiler.ir.printer import Printer
+from jax_cwise._compiler.ir.setting import Argument, Setting, free_axes
 from jax_cwise._compiler.leaves import stages, verifier
 from jax_cwise._compiler.leaves.emit import emit
 from jax_cwise._compiler.leaves.memory import Memory, assign_memory
 from jax_cwise._compiler.leaves.partition import partition
 from jax_cwise._compiler.leaves.plan import Plan
-from jax_cwise._compiler.leaves.setting import Argument, Setting, free_axes
 from jax_cwise._compiler.leaves.shard import Placement, shard
 from jax_cwise._compiler.leaves.simplify import simplify
 from jax_cwise._compiler.leaves.work import Work, WorkGraph
+from jax_cwise._compiler.loops.passes import replace_loops
 from jax_cwise._core import sharding
 
 _logger = logging.getLogger("jax_cwise.passes")
@@ -30,11 +30,7 @@ def make_plan(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None = None) 
     try:
         return _run_passes(jaxpr, setting, graph)
     except faults.Fault as fault:
-        warnings.warn(
-            f"jax_cwise found a bug in its own plan for a function, and left that to XLA: {fault}. "
-            "The results are right. Please report this.",
-            stacklevel=1,
-        )
+        faults.report(fault)
         return Plan(jaxpr, setting, fault=str(fault))
 
 
@@ -47,6 +43,7 @@ def _run_passes(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None) -> Pl
 
     imported = graph or inline(jaxpr, setting.implementation)
     show("import", lambda printer: printer.graph(imported))
+    imported, refusals = replace_loops(imported, setting)
     work = simplify(imported, setting)
     show("simplify", work.text)
     placement = shard(work)
@@ -60,7 +57,7 @@ def _run_passes(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None) -> Pl
     def plan_body(node: Work, body: Body) -> Plan:
         return make_plan(body.jaxpr, _setting_of(body, node, work, placement, memory), body.graph)
 
-    plan = emit(jaxpr, imported, work, placement, memory, plan_body)
+    plan = emit(jaxpr, imported, work, placement, memory, plan_body, refusals)
     show("emit", plan.text)
     return plan
 

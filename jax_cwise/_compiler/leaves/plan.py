@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from jax_cwise._compiler.cuda.launch import Kernel
 from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value
 from jax_cwise._compiler.ir.printer import Printer
+from jax_cwise._compiler.ir.setting import Axes, Setting
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.setting import Axes, Setting
+from jax_cwise._compiler.loops.plan import LoopPlan, Obstacle, Refusal
 from jax_cwise._core.sharding import Aval
 
 
@@ -70,6 +71,19 @@ class XlaStep(NamedTuple):
     reason: Reason
     bodies: Sequence["Plan"] = ()
     microseconds: float = 0
+    refusal: Refusal | None = None  # Why a loop is not one kernel.
+
+
+class LoopStep(NamedTuple):
+    loop: LoopPlan
+    nodes: Sequence[Node]  # The one that stands for it.
+
+    @property
+    def microseconds(self) -> float:
+        return self.loop.microseconds
+
+
+Step = KernelStep | LoopStep | XlaStep
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +94,7 @@ class Plan:
     setting: Setting
     graph: Graph[Node] | None = None  # As it was imported. The steps start from its inputs.
     zeros: Sequence[Value] = ()  # Vectors that kernels go on to fill.
-    steps: Sequence[KernelStep | XlaStep] = ()
+    steps: Sequence[Step] = ()
     results: Sequence[Value] = ()
     changes_nodes: bool = False  # Whether it opens packs, or expands ops of ours.
     names: Mapping[Value, str] = dataclasses.field(default_factory=dict)  # Those of arguments.
@@ -91,6 +105,10 @@ class Plan:
     @property
     def kernels(self) -> list[KernelStep]:
         return [step for step in self.steps if isinstance(step, KernelStep)]
+
+    @property
+    def loops(self) -> list[LoopPlan]:
+        return [step.loop for step in self.steps if isinstance(step, LoopStep)]
 
     @property
     def xla_steps(self) -> list[XlaStep]:
@@ -104,12 +122,26 @@ class Plan:
 
     @property
     def has_kernels(self) -> bool:
-        return any(plan.kernels for plan in self.with_bodies)
+        return bool(self.sources)
+
+    @property
+    def sources(self) -> list[str]:
+        """Those of all its kernels, and of its bodies'."""
+        plans = self.with_bodies
+        kernels = [[x.kernel for x in own.kernels] + [x.kernel for x in own.loops] for own in plans]
+        return [kernel.source for own in kernels for kernel in own]
+
+    @property
+    def faults(self) -> list[str]:
+        """What the verifiers found."""
+        refusals = (step.refusal for plan in self.with_bodies for step in plan.xla_steps)
+        in_loops = [str(x.detail) for x in refusals if x and x.obstacle is Obstacle.FAULT]
+        return [plan.fault for plan in self.with_bodies if plan.fault] + in_loops
 
     @property
     def rewrites(self) -> bool:
         """Whether running the plan differs from running the jaxpr."""
-        return any(plan.changes_nodes or plan.kernels for plan in self.with_bodies)
+        return self.has_kernels or any(plan.changes_nodes for plan in self.with_bodies)
 
     @property
     def microseconds(self) -> float:
@@ -127,6 +159,8 @@ class Plan:
 
     def text(self, printer: Printer) -> str:
         def line(step: Any) -> str:
+            if isinstance(step, LoopStep):
+                return f"1 launch: {printer.node(step.nodes[0])}"
             if isinstance(step, XlaStep):
                 return f"{step.form.name.lower()}: {'; '.join(map(printer.node, step.nodes))}"
             results = printer.names([*(x.vector for x in step.totals), *step.outputs])

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from jax_cwise._compiler.ir.graph import Graph, Node, Value
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.ir.printer import Printer
+from jax_cwise._compiler.ir.setting import Argument, Setting
 from jax_cwise._compiler.leaves.codegen.call import Pack, Place
 from jax_cwise._compiler.leaves.codegen.patterns import Pattern
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.setting import Argument, Setting
 from jax_cwise._core import dtypes
 from jax_cwise._core.sharding import Aval
 

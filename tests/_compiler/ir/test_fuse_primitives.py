@@ -35,6 +35,8 @@ def named(names, arity):
 def cases(dtype):
     """Functions of two arrays, by name. Those that start with ~ are not exact."""
     found = named("eq ne lt le gt ge max min", 2)
+    if dtype != "float16":
+        found |= {p.name: p.bind for p in (lax.eq_to_p, lax.lt_to_p, lax.le_to_p)}
     found["clamp"] = lambda x, y: lax.clamp(y, x, lax.max(x, y))
     found["select"] = lambda x, y: lax.select_n((x > y).astype("i4") + (x >= y), x, y, x)
     found |= {f"to {d}": lambda x, _, d=d: x.astype(d) for d in DTYPES if d != dtype}
@@ -54,6 +56,11 @@ def cases(dtype):
     rounded |= named("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", 1)
     rounded |= named("logistic erf erfc erf_inv", 1)
     rounded |= {f"power {n}": lambda x, _, n=n: lax.integer_pow(x, n) for n in (-2, 0, 5)}
+    rounded |= named("bessel_i0e bessel_i1e", 1)
+    # XLA is not exact at their zeros, and its digamma of 0 depends on its version.
+    rounded["lgamma"] = lambda x, _: lax.lgamma(x) + 9
+    rounded["digamma"] = lambda x, _: lax.digamma(jnp.where(x == 0, 1, x)) + 9
+    found |= named("nextafter", 2) if jnp.dtype(dtype).itemsize > 2 else {}
     rounded["integer exponent"] = lambda x, y: lax.pow(x, (y > 1).astype("i4") * 3)
     return found | {f"~{name}": f for name, f in rounded.items()}
 
@@ -104,15 +111,14 @@ def test_the_cases_cover_the_tables():
             for f in cases(d).values()
         ]
     names = {eqn.primitive.name for jaxpr in traced for eqn in jaxpr.eqns}
-    assert (IN_KERNELS & set(exported_primitives())) - names == {"add_any", "copy"}
+    assert (IN_KERNELS & set(exported_primitives())) - names == {"add_any", "copy", "complex"}
 
 
 # What stays with XLA, though it is elementwise.
 LEFT_OUT = """
-    complex conj real imag eq_to le_to lt_to nextafter reduce_precision mulhi
+    conj real imag reduce_precision mulhi
     threefry2x32 random_seed random_fold_in random_bits random_split
-    lgamma digamma polygamma zeta igamma igammac igamma_grad_a regularized_incomplete_beta
-    bessel_i0e bessel_i1e
+    polygamma zeta igamma igammac igamma_grad_a regularized_incomplete_beta
     sinpi cospi tanpi asinpi acospi atanpi atan2pi exp2m1 log2p1 fma fmuladd polynomial
 """
 HANDLED_APART = """

@@ -13,9 +13,6 @@ import jax_cwise as cwise
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.usefixtures("standard_promotion")]
 
 # docs/fuse.md lists these too.
-EXCEPTIONS = {
-    "noisy_sgd": "draws random bits",
-}
 COEFFICIENT_WISE = """
     adabelief adadelta adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion
     novograd optimistic_adam_v2 optimistic_gradient_descent polyak_sgd radam rmsprop rprop sgd
@@ -25,6 +22,7 @@ DEPRECATED = {"optimistic_adam"}
 
 ADAM, CLIP = optax.adam(1e-3), optax.clip_by_global_norm(1.0)
 OPTIMIZERS = {name: getattr(optax, name)(1e-3) for name in COEFFICIENT_WISE} | {
+    "noisy_sgd": optax.noisy_sgd(1e-3, key=0),
     "apply_if_finite": optax.apply_if_finite(ADAM, 3),
     "MultiSteps": optax.MultiSteps(ADAM, 3),
     "MultiSteps that skips": optax.MultiSteps(ADAM, 3, should_skip_update_fn=optax.skip_not_finite),
@@ -45,7 +43,7 @@ IN_MANY_PASSES = {
 def test_every_optimizer_is_tested_or_listed():
     functions = inspect.getmembers(alias, inspect.isfunction)
     own = {name for name, f in functions if f.__module__ == alias.__name__ and name[0] != "_"}
-    assert own <= {*COEFFICIENT_WISE, *IN_MANY_PASSES, *EXCEPTIONS, *DEPRECATED}
+    assert own <= {*COEFFICIENT_WISE, *IN_MANY_PASSES, "noisy_sgd", *DEPRECATED}
 
 
 def compiled(optimizer, leaves, takes_the_loss=False, seeds=()):
@@ -66,7 +64,8 @@ def compiled(optimizer, leaves, takes_the_loss=False, seeds=()):
 def test_launches_do_not_grow_with_the_leaves(name):
     # One launch for each leaf of either rank would be more than any of these has in all.
     program = compiled(OPTIMIZERS[name], 28, takes_the_loss=name == "polyak_sgd")
-    assert program.launches < 14 and program.array_copies == 0
+    keys = int(name == "noisy_sgd")  # XLA copies a donated one.
+    assert program.launches < 14 and program.array_copies <= keys
 
 
 @pytest.mark.parametrize("name", IN_MANY_PASSES)

@@ -106,12 +106,11 @@ UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(round) UNARY(rint) UNARY(sqrt) UNARY(
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(erf) UNARY(erfc)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-BINARY(pow) BINARY(fmod) BINARY(atan2)
-    // clang-format on
+UNARY(lgamma) BINARY(pow) BINARY(fmod) BINARY(atan2) BINARY(hypot) BINARY(nextafter)
+float fma(float, float, float) asm("fmaf"); double fma(double, double, double) asm("fma");
+// clang-format on
 
-    inline bool isinf(double x) {
-  return __builtin_isinf(x);
-}
+inline bool isinf(double x) { return __builtin_isinf(x); }
 inline bool isfinite(double x) { return __builtin_isfinite(x); }
 
 template <class T>
@@ -159,6 +158,9 @@ inline void cvt_rn_bf16_f32(unsigned short& bits, float x) {
   const bool up = cut_off > 0x8000 || (cut_off == 0x8000 && word & 0x10000);
   bits = x != x ? 0x7fff : (word >> 16) + up;
 }
+
+inline void div_full_f32(float& quotient, float a, float b) { quotient = a / b; }
+inline void sqrt_approx_f32(float& root, float x) { root = sqrt(x); }
 
 template <class... Word>
 void StoreWords(Word64 address, Word... words) {

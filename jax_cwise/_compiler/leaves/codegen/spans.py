@@ -3,13 +3,15 @@
 The host copies the table at each launch. A span ends at a gap, which must not get a NaN.
 """
 
+from jax_cwise._compiler.ir.primitives import draw_p
 from jax_cwise._compiler.leaves.codegen.call import Leaf, Place, Twins
 
 
 def join(twins: Twins) -> list[Leaf | None]:
     """Each leaf, grown to its span if it starts one, and None if it is a later part of one."""
     leaves: list[Leaf | None] = list(twins.leaves)
-    if twins.per_leaf or (twins.program.totals and not twins.unfinished):
+    draws = any(step.primitive is draw_p for step in twins.program.steps)
+    if draws or twins.per_leaf or (twins.program.totals and not twins.unfinished):
         return leaves  # The kernel must tell them apart.
 
     inside = [(i, leaf) for i, leaf in enumerate(twins.leaves) if _lies_in_packs(twins, leaf)]

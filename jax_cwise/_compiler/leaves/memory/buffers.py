@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax_cwise._compiler.ir.graph import Value, reachable
 from jax_cwise._compiler.ir.primitives import Trait
-from jax_cwise._compiler.leaves.setting import Reuse
+from jax_cwise._compiler.ir.setting import Reuse
 from jax_cwise._compiler.leaves.stages import Region, Stage, Use, Uses
 from jax_cwise._compiler.leaves.work import Work, WorkGraph
 from jax_cwise._core import columns

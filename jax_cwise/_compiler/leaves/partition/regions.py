@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence, Set
 import jax
 
 from jax_cwise._compiler.ir.graph import Value, reachable
+from jax_cwise._compiler.ir.setting import Reuse
 from jax_cwise._compiler.leaves.codegen.program import MAX_SCALARS, Slab, Total
 from jax_cwise._compiler.leaves.partition.programs import ProgramWriter
-from jax_cwise._compiler.leaves.setting import Reuse
 from jax_cwise._compiler.leaves.stages import Region
 from jax_cwise._compiler.leaves.work import Kind, Read, Work, WorkGraph
 from jax_cwise._core import columns

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from jax_cwise._compiler.ir.graph import Body, Value, reachable
 from jax_cwise._compiler.ir.printer import Printer
+from jax_cwise._compiler.ir.setting import Axes, Reuse, Spread, free_axes, names_in
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.setting import Axes, Reuse, Spread, free_axes, names_in
 from jax_cwise._compiler.leaves.shard import infer
 from jax_cwise._compiler.leaves.stages import Region
 from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph

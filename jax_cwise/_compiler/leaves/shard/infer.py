@@ -11,7 +11,7 @@ from typing import Any
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cwise._compiler.ir.graph import Body, Graph, Node, Value
-from jax_cwise._compiler.leaves.setting import Axes
+from jax_cwise._compiler.ir.setting import Axes
 from jax_cwise._core import sharding
 
 

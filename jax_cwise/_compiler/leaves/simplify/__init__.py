@@ -3,15 +3,16 @@
 import dataclasses
 
 from jax_cwise._compiler.ir.graph import Graph, Node
+from jax_cwise._compiler.ir.setting import Setting
 from jax_cwise._compiler.leaves import cost
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.setting import Setting
-from jax_cwise._compiler.leaves.simplify import build, copies, folds, packs
+from jax_cwise._compiler.leaves.simplify import build, copies, draws, folds, packs
 from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph
 
 
 def simplify(imported: Graph[Node], setting: Setting) -> WorkGraph:
-    graph = build.work_graph(imported, setting)
+    drawn = draws.with_shared_parents(imported) if setting.is_unsharded else imported
+    graph = build.work_graph(drawn, setting)
     is_a_step = bool(setting.replaced) and not setting.in_a_loop  # It donates, so it runs often.
     if setting.is_unsharded and (setting.is_a_branch or is_a_step):
         graph = copies.add_fills(graph, imported)

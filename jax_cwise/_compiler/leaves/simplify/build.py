@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value, identity_of, literal, types_in
 from jax_cwise._compiler.ir.inline import inline, within
+from jax_cwise._compiler.ir.setting import Setting
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.setting import Setting
 from jax_cwise._compiler.leaves.simplify import classify, own_ops, rewrites
 from jax_cwise._compiler.leaves.simplify.classify import Sorted
 from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph
@@ -113,7 +113,9 @@ class _Builder:
         branches, (index, *operands) = [body.graph for body in node.bodies], node.inputs
         predicate = rewrites.predicate_of(index, self._makers)
         if (known := literal(predicate or index)) is not None and 0 <= known < len(branches):
-            return self.add_all(branches[int(known)], operands, node.origin)
+            taken = branches[int(known)]
+            if not any(x.bodies for x in taken.nodes):  # Loops are planned in the body they are in.
+                return self.add_all(taken, operands, node.origin)
         if predicate is None or not rewrites.runs_both_branches(node):
             return None
         both = [x for branch in branches for x in self.add_all(branch, operands, node.origin)]

@@ -90,6 +90,8 @@ class Sorted(NamedTuple):
 
 def of(node: Node, makers: Makers, is_unsharded: bool) -> Sorted:
     eqn, inputs = node.eqn, node.inputs
+    if eqn.primitive is primitives.draw_p:
+        return Sorted(Kind.MAP, reads=list(map(Read, inputs[:3])))
     if reason := _why_no_kernel_could(eqn):
         return Sorted(Kind.OTHER, reason)
     if node.rule.repeats:

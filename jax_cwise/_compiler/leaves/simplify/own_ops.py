@@ -2,8 +2,8 @@
 
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Graph, Node, Value
+from jax_cwise._compiler.ir.setting import Setting
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.setting import Setting
 from jax_cwise._compiler.leaves.simplify import classify
 from jax_cwise._compiler.leaves.work import Kind
 from jax_cwise._core import columns, sharding

@@ -11,8 +11,8 @@ from typing import Any
 
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Value
+from jax_cwise._compiler.ir.setting import Argument, Reuse, Spread
 from jax_cwise._compiler.leaves.codegen.call import Pack, Place
-from jax_cwise._compiler.leaves.setting import Argument, Reuse, Spread
 from jax_cwise._compiler.leaves.work import Member, Packs, Work, WorkGraph
 from jax_cwise._core import cost
 from jax_cwise._ops.pack import Slots, pack_p, unpack_p

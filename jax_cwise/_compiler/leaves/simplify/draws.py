@@ -1,0 +1,113 @@
+"""Random bits for many leaves, whose keys are split or folded from one parent.
+
+A kernel derives each leaf's key from the parent's two words, so XLA need not write out every key.
+"""
+
+import collections
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Var, primitives
+from jax.interpreters import mlir
+
+from jax_cwise._compiler.ir.graph import Graph, Node, Value, is_a_default_key
+from jax_cwise._compiler.ir.inline import inline
+from jax_cwise._compiler.ir.primitives import draw_p
+from jax_cwise._core import compat, sharding
+
+_WORD = jax.core.ShapedArray((), np.uint32)
+
+
+class _Descent(NamedTuple):
+    """The key is `fold_in(parent, number)`, which is also `split(parent)[number]`."""
+
+    parent: Value
+    number: Value
+
+
+def with_shared_parents(graph: Graph[Node]) -> Graph[Node]:
+    descents = {node: own for node in graph.nodes if (own := _descent_of_a_draw(node, graph))}
+    children = collections.Counter(own.parent for own in descents.values())
+    nodes, words = list[Node](), dict[Value, list[Value]]()
+    for node in graph.nodes:
+        if node not in descents or children[descents[node].parent] == 1:
+            nodes.append(node)
+            continue
+        (parent, number), (key,), (bits,) = descents[node], node.inputs, node.outputs
+        if parent not in words:
+            reading = _words_of(parent, node)
+            nodes += reading.nodes
+            words[parent] = reading.outputs
+        # A zero stands for an array of zeros, which gives XLA the result's shape.
+        zero = Value(bits.aval.update(shape=(), sharding=_WORD.sharding), 0)
+        inputs = [*words[parent], number, key, zero]
+        variables: list[Any] = [*(Var(x.aval) for x in inputs[:-1]), Var(bits.aval)]
+        eqn = node.eqn.replace(primitive=draw_p, params={}, invars=variables)
+        nodes.append(dataclasses.replace(node, eqn=eqn, inputs=inputs))
+    return dataclasses.replace(graph, nodes=nodes) if words else graph
+
+
+def _descent_of_a_draw(node: Node, graph: Graph[Node]) -> _Descent | None:
+    if node.name != "random_bits" or compat.is_annotated(node.eqn):
+        return None
+    (key,), (bits,) = node.inputs, node.outputs
+    suits = key.is_scalar and is_a_default_key(key.aval) and node.eqn.ctx.threefry_partitionable
+    is_an_array = bits.shape and 0 not in bits.shape and sharding.is_unsharded(bits.aval)
+    if not (suits and is_an_array):
+        return None
+
+    x, number = key, None
+    while (maker := graph.makers.get(x)) is not None:
+        params = maker.eqn.params
+        match maker.name:
+            case "random_fold_in" if maker.inputs[0].is_scalar and maker.inputs[1].is_scalar:
+                return _Descent(*maker.inputs) if number is None else None
+            case "random_split" if (
+                number is not None and len(x.shape) == 1 and maker.inputs[0].is_scalar
+            ):
+                is_counted = maker.eqn.ctx.threefry_partitionable
+                return _Descent(maker.inputs[0], Value(_WORD, number)) if is_counted else None
+            case "unstack" if number is None and params["axis"] == 0 and _is_one_key(x):
+                number = maker.outputs.index(x)
+            case "slice" if (
+                number is None and _is_one_key(x) and not any(params["start_indices"][1:])
+            ):
+                number = int(params["start_indices"][0])
+            case "squeeze" | "random_wrap" | "random_unwrap":
+                pass
+            case _:
+                return None
+        x = maker.inputs[0]
+    return None
+
+
+def _is_one_key(x: Value) -> bool:
+    """As a key, or as its two words."""
+    return x.shape in (((), (1,)) if is_a_default_key(x.aval) else ((2,), (1, 2)))
+
+
+def _words_of(parent: Value, near: Node) -> Graph[Node]:
+    with near.eqn.ctx.manager:
+        graph = inline(jax.make_jaxpr(lambda key: list(jax.random.key_data(key)))(parent.aval))
+    nodes = [
+        dataclasses.replace(
+            x, inputs=[parent if y is graph.inputs[0] else y for y in x.inputs], origin=near.origin
+        )
+        for x in graph.nodes
+    ]
+    return Graph([parent], nodes, graph.outputs)
+
+
+def _draw_in_xla(*operands: Array) -> Any:
+    *_, key, zeros = operands
+    with jax.threefry_partitionable(True):
+        return primitives.random_bits_p.bind(
+            key, bit_width=8 * zeros.dtype.itemsize, shape=zeros.shape
+        )
+
+
+draw_p.def_abstract_eval(lambda *operands: operands[-1])
+mlir.register_lowering(draw_p, mlir.lower_fun(_draw_in_xla, multiple_results=False))

@@ -1,0 +1,177 @@
+"""What a loop takes as one kernel and under XLA, at the prices in `_core/cost.py`."""
+
+import math
+from collections.abc import Iterable, Sequence, Set
+
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.primitives import THREEFRY_SIZE
+from jax_cwise._compiler.loops import program
+from jax_cwise._compiler.loops.grid import Rows
+from jax_cwise._compiler.loops.nest import Choice, Loop, Step
+from jax_cwise._compiler.loops.program import Block, Compute, Load, Repeat, Scalar, Store, Switch
+from jax_cwise._compiler.loops.rules import indexing, moves, random, sums
+from jax_cwise._core import cost
+
+# ---- From the nest, before a thread's program is written ----
+
+
+def rough_size(steps: Iterable[Step], rows: Rows) -> int:
+    """The instructions in a thread's program."""
+
+    def size(node: Node) -> int:
+        is_a_sum = node.name in sums.RULES
+        counted = node.outputs + node.inputs if is_a_sum else node.outputs
+        elements = max(math.prod(rows.shape_in_a_thread(x)) for x in counted)
+        return elements * _size_for_an_element(node)
+
+    return sum(size(step) for step in steps if isinstance(step, Node))
+
+
+def _size_for_an_element(node: Node) -> int:
+    if node.name in moves.RULES or node.name in indexing.UPDATES:
+        return 0
+    return THREEFRY_SIZE if node.name in random.HASHING else node.rule.code_size
+
+
+def is_light(steps: Sequence[Step], rows: Rows) -> bool:
+    """Whether a step takes a thread no longer than one launch takes."""
+    cycles = rough_size(steps, rows) * cost.CYCLES_OF_A_LONE_WARP
+    return cycles < cost.XLA_LAUNCH * cost.CYCLES_PER_MICROSECOND
+
+
+def may_gain_by_fewer_threads(steps: Sequence[Step], rows: Rows) -> bool:
+    is_busy = _cycles_for_an_instruction(rows.threads) > cost.CYCLES_OF_A_LONE_WARP
+    return is_busy and rough_size(steps, rows) <= cost.MOST_LOOP_INSTRUCTIONS
+
+
+def is_much_quicker(steps: Sequence[Step], rows: Rows, than: Rows) -> bool:
+    def cycles(own: Rows) -> float:
+        return rough_size(steps, own) * _cycles_for_an_instruction(own.threads)
+
+    fits = rough_size(steps, rows) <= cost.MOST_LOOP_INSTRUCTIONS / 2
+    return fits and cycles(rows) < 0.75 * cycles(than)
+
+
+def _cycles_for_an_instruction(threads: int) -> float:
+    return max(cost.CYCLES_OF_A_LONE_WARP, threads / cost.LANES)
+
+
+def launches_of_xla(loop: Loop) -> int:
+    """A step has one for its counter, one for its state, and one for each sum."""
+    passes = _passes(loop.length)
+    rounds = math.ceil(passes / max(loop.node.eqn.params.get("unroll", 1), 1))
+    is_unrolled_whole = rounds == 1 or loop.node.eqn.params.get("unroll") == 0
+    return (1 if is_unrolled_whole else 2 * rounds) + passes * _launches_within(loop.steps)
+
+
+def _launches_within(steps: Sequence[Step]) -> int:
+    def launches(step: Step) -> int:
+        if isinstance(step, Loop):
+            return launches_of_xla(step)
+        if isinstance(step, Choice):
+            return 2 + min(_launches_within(branch.steps) for branch in step.branches)
+        return int(step.name in sums.RULES)
+
+    return sum(map(launches, steps))
+
+
+def time_of_xla(loop: Loop, shards: int) -> float:
+    """At least. It counts no traffic but the state's, and matrix products as free."""
+    state = sum(
+        cost.round_trip(carry.current.aval)
+        for carry in loop.carries
+        if not _is_indexed(loop, carry.next)
+    )
+    arithmetic = _arithmetic_in([loop]) / cost.LANES / cost.CYCLES_PER_MICROSECOND
+    work = max(_passes(loop.length) * state, arithmetic) / shards
+    return launches_of_xla(loop) * cost.XLA_LAUNCH_IN_A_LOOP + work
+
+
+def _is_indexed(loop: Loop, value: object) -> bool:
+    """Whether a step may write just a part of it."""
+    makers = (step for step in loop.body if value in step.outputs)
+    return any(not isinstance(x, Node) or x.name in indexing.UPDATES for x in makers)
+
+
+def _arithmetic_in(steps: Sequence[Step]) -> float:
+    def instructions(step: Step) -> float:
+        if isinstance(step, Loop):
+            return _passes(step.length) * _arithmetic_in(step.steps)
+        if isinstance(step, Choice):
+            return max(_arithmetic_in(branch.steps) for branch in step.branches)
+        return step.outputs[0].aval.size * _size_for_an_element(step)
+
+    return sum(map(instructions, steps))
+
+
+def _passes(length: int | None) -> int:
+    return cost.PASSES_OF_A_WHILE_LOOP if length is None else length
+
+
+# ---- From a thread's program ----
+
+
+def time_of_kernel(body: Block, threads: int) -> float:
+    """Without the traffic of its streams, which XLA has too."""
+    cycles = _instructions_run(body) * _cycles_for_an_instruction(threads)
+    spills = registers(body) > cost.REGISTERS_OF_A_THREAD
+    return (
+        cost.OUR_LAUNCH
+        + cycles * (cost.SLOWDOWN_BY_SPILLS if spills else 1) / cost.CYCLES_PER_MICROSECOND
+    )
+
+
+def _instructions_run(block: Block) -> int:
+    def instructions(statement: program.Statement) -> int:
+        match statement:
+            case Repeat(counter=counter):
+                return _passes(counter.below if counter else None) * (
+                    2 + _instructions_run(statement.body)
+                )
+            case Switch():
+                return max(_instructions_run(case.body) for case in statement.cases)
+        return size_of(statement)
+
+    return sum(map(instructions, block))
+
+
+def size_of(statement: program.Statement) -> int:
+    if isinstance(statement, Compute):
+        return statement.size
+    if not isinstance(statement, Load | Store):
+        return 0
+    if program.is_searched(statement.memory):
+        return statement.memory.size if statement.offset.terms else 0
+    return 2
+
+
+def registers(body: Block) -> int:
+    """Roughly: the most numbers that are needed later, at any point."""
+    return cost.REGISTERS_FOR_ADDRESSES + _most_live(body, set())[0]
+
+
+def _most_live(block: Block, after: Set[Scalar]) -> tuple[int, set[Scalar]]:
+    """With it, those that are live where the block starts."""
+    live = set(after)
+    most = count = sum(x.registers for x in live)
+    for statement in reversed(block):
+        made = live.intersection(program.results_of(statement))
+        live -= made
+        count -= sum(x.registers for x in made)
+        needed = program.reads_of(statement)
+        if isinstance(statement, Repeat):
+            nexts = {x.next for x in statement.variables}
+            read = _most_live(statement.body, nexts)[1].difference(
+                program.given_to_the_body(statement)
+            )
+            most = max(most, _most_live(statement.body, live | read | nexts)[0])
+            needed = [*read, *(x.first for x in statement.variables)]
+        elif isinstance(statement, Switch):
+            cases = [_most_live(case.body, live | set(case.results)) for case in statement.cases]
+            most = max(most, *(own for own, _ in cases))
+            needed = [statement.number, *(x for _, read in cases for x in read)]
+        new = set(needed) - live
+        live |= new
+        count += sum(x.registers for x in new)
+        most = max(most, count)
+    return most, live

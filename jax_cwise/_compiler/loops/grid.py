@@ -1,0 +1,71 @@
+"""Which axes of a loop's values are rows, and how threads are laid over them."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax_cwise._compiler.ir.graph import Value
+
+
+class Axis(NamedTuple):
+    """All those axes of values that the loop's equations make one and the same."""
+
+    number: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rows:
+    """A thread has one position on each row axis, and all of a value's other axes.
+
+    A value that is *summed* over a row axis has a part in each of its threads. They are added
+    after the loop.
+    """
+
+    axes: Mapping[Value, Sequence[Axis | None]]  # None for an axis that is no row axis.
+    summed: Mapping[Value, frozenset[Axis]]
+    # Row axes that no value has together lie along one dimension of the grid of threads.
+    dimensions: Sequence[Sequence[Axis]]
+    shards: Mapping[Axis, int] = dataclasses.field(default_factory=dict)
+    mesh_axes: Mapping[Axis, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+
+    def shape_in_a_thread(self, value: Value) -> tuple[int, ...]:
+        pairs = zip(self.axes[value], value.shape, strict=True)
+        return tuple(1 if axis else int(size) for axis, size in pairs)
+
+    def sums_of(self, value: Value) -> frozenset[Axis]:
+        return self.summed.get(value, frozenset())
+
+    def spanned_by(self, value: Value) -> list[Axis]:
+        """The row axes along which threads hold different numbers."""
+        return [*filter(None, self.axes[value]), *sorted(self.sums_of(value))]
+
+    def size_in_a_shard(self, axis: Axis) -> int:
+        return axis.size // self.shards.get(axis, 1)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(max(map(self.size_in_a_shard, axes)) for axes in self.dimensions)
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.grid)
+
+    def has_an_owner_in_every_thread(self, value: Value) -> bool:
+        return math.prod(map(self.size_in_a_shard, self.spanned_by(value))) == self.threads
+
+
+def side_by_side(groups: Iterable[Iterable[Axis]]) -> list[list[Axis]]:
+    """Few dimensions for the axes, with those of any one group all in different ones."""
+    met: dict[Axis, set[Axis]] = {}
+    for group in map(frozenset, groups):
+        for axis in group:
+            met.setdefault(axis, set()).update(group)
+    dimensions: list[list[Axis]] = []
+    for axis in sorted(met, key=lambda axis: (-axis.size, axis.number)):
+        if free := next((own for own in dimensions if met[axis].isdisjoint(own)), None):
+            free.append(axis)
+        else:
+            dimensions.append([axis])
+    return dimensions

@@ -1,0 +1,68 @@
+"""What is decided about a loop: a kernel, or the reason why it stays with XLA."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import Primitive
+
+from jax_cwise._compiler.cuda.launch import Kernel
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.setting import Axes
+
+# It stands in a graph for a loop that has a kernel. Its parameter `plan` is a `LoopPlan`.
+loop_p = Primitive("cwise_loop")
+loop_p.multiple_results = True
+
+
+class Result(NamedTuple):
+    split: Axes  # That of the kernel's array.
+    summed_axes: int  # That array has these after the result's own, with a part from each row.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LoopPlan:
+    """The kernel takes the `shard_numbers`, and then the node's operands."""
+
+    kernel: Kernel
+    shard_numbers: Sequence[tuple[np.ndarray, Axes]]
+    operands: Sequence[Axes]
+    results: Sequence[Result]
+    # For `explain`.
+    loop: Node
+    rows: tuple[int, ...]
+    state: int  # The numbers that a row carries.
+    registers: int
+    replaced: int  # The launches that XLA would have spent.
+    microseconds: float
+
+
+class Obstacle(enum.Enum):
+    """`frontend/wording.py` has the words."""
+
+    EFFECT = enum.auto()
+    ANNOTATED = enum.auto()
+    UNKNOWN_PRIMITIVE = enum.auto()
+    UNKNOWN_PARAMETER = enum.auto()
+    DTYPE = enum.auto()
+    GENERATOR = enum.auto()
+    EMPTY = enum.auto()
+    SYMBOLIC_SHAPE = enum.auto()
+    MIXES_ROWS = enum.auto()
+    TOO_LARGE = enum.auto()
+    TOO_MANY_PARTS = enum.auto()
+    UNKNOWN_SHARDING = enum.auto()
+    SPLITS_A_ROW = enum.auto()
+    NO_GAIN = enum.auto()
+    FAULT = enum.auto()
+
+
+@dataclasses.dataclass
+class Refusal(Exception):
+    """Any pass may raise it."""
+
+    obstacle: Obstacle
+    node: Node | None = None  # The equation to blame, if there is one.
+    detail: object = None

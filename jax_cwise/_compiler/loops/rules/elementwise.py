@@ -1,0 +1,45 @@
+"""The primitives that have an expression in `ir/primitives.py`."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cwise._compiler.ir import primitives
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.loops import arrays
+from jax_cwise._compiler.loops.arrays import Array
+from jax_cwise._compiler.loops.program import Scalar
+from jax_cwise._compiler.loops.rules.rule import Linearity, Rule, along, linear
+from jax_cwise._compiler.loops.thread import Thread, dtype_of
+
+
+def _run(thread: Thread, node: Node, *operands: Array) -> Array:
+    def element(*scalars: Scalar) -> Scalar:
+        dtype = dtype_of(node.outputs[0])
+        return thread.apply(node.name, *scalars, dtype=dtype, params=node.eqn.params)
+
+    thread.code.make_room(math.prod(thread.rows.shape_in_a_thread(node.outputs[0])))
+    return arrays.mapped(element, *map(thread.held, operands))
+
+
+def _linearity(node: Node) -> Linearity:
+    source, result = dtype_of(node.inputs[0]), dtype_of(node.outputs[0])
+    is_inexact = jnp.issubdtype(source, jnp.inexact)
+    may_scale = result != np.float16  # A part could underflow where the sum does not.
+    match node.name:
+        case "add" | "add_any" | "sub" | "neg" | "real" | "imag" | "conj" | "complex":
+            return linear(node)
+        case "select_n":
+            return Linearity(terms=range(1, len(node.inputs)))
+        case "convert_element_type" if is_inexact and np.can_cast(source, result):
+            return linear(node)
+        case "mul" if may_scale:
+            return Linearity(factors=(0, 1))
+        case "div" if may_scale and is_inexact:
+            return Linearity(factors=(0,))
+    return Linearity()
+
+
+_RULE = Rule(along(lambda _: ()), _run, _linearity, " ".join(primitives.KNOWN_PARAMS))
+RULES = {name: _RULE for name, rule in primitives.RULES.items() if rule.is_elementwise}

@@ -1,0 +1,167 @@
+"""A thread's program as CUDA. kernels/device/loops.cuh has what it is written with."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from jax_cwise._compiler.cuda import records
+from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, literal_text
+from jax_cwise._compiler.loops import program, streams
+from jax_cwise._compiler.loops.program import (
+    Block,
+    Compute,
+    Declare,
+    ExitUnless,
+    Load,
+    Memory,
+    Offset,
+    Program,
+    Repeat,
+    Scalar,
+    Space,
+    Statement,
+    Store,
+    Switch,
+)
+
+_SOURCE = """\
+#include "loops.cuh"
+
+namespace cwise {{
+
+{arrays}
+extern "C" __global__ void __launch_bounds__({block_size}, 1)
+cwise_fused(const __grid_constant__ Arrays arrays) {{
+  const Position thread = Position{{blockIdx.x}} * {block_size} + threadIdx.x;
+  AwaitPreviousKernel(false);
+  if (thread >= {threads}) return;
+{body}
+}}
+
+}}  // namespace cwise
+"""
+
+
+def write(code: Program, fields: Mapping[Memory, records.Field], block_size: int) -> str:
+    names: dict[Scalar | Memory, str] = {x: f"arrays.{field.name}" for x, field in fields.items()}
+    writer = _Writer(code, {**names, code.thread: "thread"})
+    return _SOURCE.format(
+        arrays=records.declare("Arrays", list(fields.values())),
+        block_size=block_size,
+        threads=code.thread.below,
+        body=_indented(writer.lines(code.body)),
+    )
+
+
+def _indented(lines: Iterable[str]) -> str:
+    return textwrap.indent("\n".join(lines), "  ")
+
+
+def _braced(head: str, lines: Iterable[str], tail: str = "") -> str:
+    return "\n".join(filter(None, [f"{head} {{".lstrip(), _indented(lines), f"}}{tail}"]))
+
+
+class _Writer:
+    def __init__(self, code: Program, names: dict[Scalar | Memory, str]) -> None:
+        self._code, self._names = code, names
+
+    def lines(self, block: Block) -> Iterator[str]:
+        for statement in block:
+            yield from self._lines_of(statement)
+
+    def _name(self, x: Scalar | Memory) -> str:
+        if isinstance(x, Scalar) and x.literal is not None:
+            return literal_text(x.literal)
+        return self._names.setdefault(x, f"v{len(self._names)}")
+
+    def _defined(self, x: Scalar, value: str, qualifier: str = "const ") -> str:
+        return f"{qualifier}{ALL_C_TYPES[x.dtype]} {self._name(x)} = {value};"
+
+    def _offset(self, offset: Offset) -> str:
+        terms = [
+            self._name(x) + (f" * {stride}" if stride != 1 else "") for x, stride in offset.terms
+        ]
+        return " + ".join([*terms, str(offset.constant)] if offset.constant or not terms else terms)
+
+    def _loaded(self, load: Load) -> str:
+        memory, offset = self._name(load.memory), self._offset(load.offset)
+        return (
+            f"{memory}.Get({offset})" if load.memory.space is Space.LOCAL else f"{memory}[{offset}]"
+        )
+
+    def _lines_of(self, statement: Statement) -> Iterator[str]:
+        match statement:
+            case Compute(result, text, operands):
+                yield self._defined(result, text.format(*map(self._name, operands)))
+            case Load(result):
+                yield self._defined(result, self._loaded(statement))
+            case Store(value, memory, offset, conditions):
+                name, place, x = self._name(memory), self._offset(offset), self._name(value)
+                store = (
+                    f"{name}.Set({place}, {x});"
+                    if memory.space is Space.LOCAL
+                    else f"{name}[{place}] = {x};"
+                )
+                yield (
+                    f"if ({' && '.join(map(self._name, conditions))}) {store}"
+                    if conditions
+                    else store
+                )
+            case Declare(memory):
+                kind = "Searched" if program.is_searched(memory) else "Indexed"
+                yield f"{kind}<{ALL_C_TYPES[memory.dtype]}, {memory.size}> {self._name(memory)};"
+            case ExitUnless(predicate):
+                yield f"if (!{self._name(predicate)}) break;"
+            case Repeat():
+                yield from self._loop(statement)
+            case Switch():
+                yield from self._switch(statement)
+
+    def _loop(self, loop: Repeat) -> Iterator[str]:
+        yield from (self._defined(x.current, self._name(x.first), "") for x in loop.variables)
+        if loop.counter is None:
+            yield _braced("for (;;)", [*self.lines(loop.body), *self._carried_on(loop)])
+        else:
+            yield from self._scan(loop, loop.counter)
+        yield from (self._defined(x.last, self._name(x.current)) for x in loop.variables)
+
+    def _carried_on(self, loop: Repeat) -> Iterator[str]:
+        """One carry may become another, so those are copied before any is changed."""
+        currents = {x.current for x in loop.variables}
+        copies = {x.next: Scalar(x.next.dtype) for x in loop.variables if x.next in currents}
+        yield from (self._defined(copy, self._name(x)) for x, copy in copies.items())
+        yield from self._assigned(
+            [x.current for x in loop.variables],
+            [copies.get(x.next, x.next) for x in loop.variables],
+        )
+
+    def _assigned(self, targets: Sequence[Scalar], values: Sequence[Scalar]) -> Iterator[str]:
+        for target, value in zip(targets, values, strict=True):
+            yield f"{self._name(target)} = {self._name(value)};"
+
+    def _scan(self, loop: Repeat, counter: Scalar) -> Iterator[str]:
+        fetched, depth = streams.read_ahead(loop, self._code)
+        time = self._name(counter)
+        items = f"Items{time[1:]}"
+        members = (f"{ALL_C_TYPES[x.result.dtype]} {self._name(x.result)};" for x in fetched)
+        yield _braced(f"struct {items}", members, ";")
+        early = {x.result for x in fetched}
+        step = [
+            *(self._defined(x.result, f"items.{self._name(x.result)}") for x in fetched),
+            *self.lines([x for x in loop.body if not (isinstance(x, Load) and x.result in early)]),
+            *self._carried_on(loop),
+        ]
+        loads = _braced(f"return {items}", (f"{self._loaded(x)}," for x in fetched), ";")
+        yield f"Scan<{counter.below}, {depth}, {str(loop.reverse).lower()}>("
+        yield _indented([_braced(f"[&](Position {time}) CWISE_INLINE", [loads], ",")])
+        yield _indented(
+            [_braced(f"[&](Position {time}, const {items}& items) CWISE_INLINE", step, ");")]
+        )
+
+    def _switch(self, switch: Switch) -> Iterator[str]:
+        yield from (f"{ALL_C_TYPES[x.dtype]} {self._name(x)};" for x in switch.results)
+        for number, case in enumerate(switch.cases):
+            test = f"if ({self._name(switch.number)} == {number})" * (
+                number + 1 < len(switch.cases)
+            )
+            lines = [*self.lines(case.body), *self._assigned(switch.results, case.results)]
+            yield _braced(f"else {test}".rstrip() if number else test, lines)

@@ -1,0 +1,97 @@
+"""Drops what no result needs, and fuses multiplications into additions."""
+
+import collections
+from collections.abc import Mapping, Set
+
+import numpy as np
+
+from jax_cwise._compiler.ir.graph import reachable
+from jax_cwise._compiler.loops import program
+from jax_cwise._compiler.loops.program import (
+    Block,
+    Case,
+    Compute,
+    ExitUnless,
+    Load,
+    Program,
+    Repeat,
+    Scalar,
+    Statement,
+    Store,
+    Switch,
+)
+
+# By the sum's primitive and the position of the product in it.
+_FUSED = {
+    ("add", 0): "fma({0}, {1}, {2})",
+    ("add", 1): "fma({0}, {1}, {2})",
+    ("sub", 0): "fma({0}, {1}, -{2})",
+    ("sub", 1): "fma(-{0}, {1}, {2})",
+}
+
+
+def tidy(code: Program) -> Program:
+    body = _without_dead_work(code.body)
+    uses = collections.Counter(x for own in program.walk(body) for x in program.reads_of(own))
+    return code._replace(body=_without_dead_work(_contracted(body, uses)))
+
+
+def _without_dead_work(body: Block) -> Block:
+    roots: list[Scalar] = []
+    sources: dict[Scalar, list[Scalar]] = collections.defaultdict(list)
+    for statement in program.walk(body):
+        if isinstance(statement, Store | ExitUnless):
+            roots += program.reads_of(statement)
+        elif isinstance(statement, Compute | Load):
+            sources[statement.result] = program.reads_of(statement)
+        elif isinstance(statement, Repeat):
+            for first, current, following, last in statement.variables:
+                sources[current], sources[last] = [first, following], [current]
+        elif isinstance(statement, Switch):
+            roots.append(statement.number)
+            for position, result in enumerate(statement.results):
+                sources[result] = [case.results[position] for case in statement.cases]
+    return _keeping(set(reachable(roots, sources.__getitem__)), body)
+
+
+def _keeping(live: Set[Scalar], block: Block) -> Block:
+    def trimmed(statement: Statement) -> Statement:
+        if isinstance(statement, Repeat):
+            variables = [x for x in statement.variables if x.current in live]
+            return statement._replace(variables=variables, body=_keeping(live, statement.body))
+        if isinstance(statement, Switch):
+            kept = [i for i, x in enumerate(statement.results) if x in live]
+            cases = [
+                Case(_keeping(live, x.body), [x.results[i] for i in kept]) for x in statement.cases
+            ]
+            return Switch([statement.results[i] for i in kept], statement.number, cases)
+        return statement
+
+    return [trimmed(x) for x in block if not isinstance(x, Compute | Load) or x.result in live]
+
+
+def _contracted(block: Block, uses: Mapping[Scalar, int]) -> Block:
+    """Only a product with one use is fused, so a value has the same bits wherever it is used."""
+    products = {
+        x.result: x
+        for x in block
+        if isinstance(x, Compute) and x.primitive == "mul" and uses[x.result] == 1
+        if x.result.dtype in (np.float32, np.float64)
+    }
+
+    def contracted(statement: Statement) -> Statement:
+        if isinstance(statement, Repeat):
+            return statement._replace(body=_contracted(statement.body, uses))
+        if isinstance(statement, Switch):
+            cases = [case._replace(body=_contracted(case.body, uses)) for case in statement.cases]
+            return statement._replace(cases=cases)
+        for position, x in enumerate(statement.operands) if isinstance(statement, Compute) else ():
+            assert isinstance(statement, Compute)
+            if x in products and (
+                text := _FUSED.get((statement.primitive.removesuffix("_any"), position))
+            ):
+                operands = [*products[x].operands, statement.operands[1 - position]]
+                return Compute(statement.result, text, operands, statement.size)
+        return statement
+
+    return list(map(contracted, block))

@@ -1,0 +1,123 @@
+"""Checks a loop's rows against its equations, and its program against itself."""
+
+import collections
+import math
+from collections.abc import Hashable, Iterable, Set
+
+from jax_cwise._compiler.ir.faults import require
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.loops import nest, parts, program
+from jax_cwise._compiler.loops.arrays import Stored
+from jax_cwise._compiler.loops.grid import Axis, Rows
+from jax_cwise._compiler.loops.nest import Loop
+from jax_cwise._compiler.loops.program import (
+    Block,
+    Declare,
+    Load,
+    Memory,
+    Program,
+    Repeat,
+    Scalar,
+    Space,
+    Store,
+    Switch,
+)
+from jax_cwise._compiler.loops.rows import labelled_places
+
+
+def check_rows(loop: Loop, rows: Rows) -> None:
+    dimension_of = {axis: i for i, axes in enumerate(rows.dimensions) for axis in axes}
+    for step in nest.walk(loop):
+        by_label: dict[Hashable, tuple[Axis | None, int]] = {}
+        for label, (x, i) in labelled_places(step):
+            own = rows.axes[x][i], x.shape[i]
+            if label is None:
+                require(own[0] is None, "no equation mixes rows")
+            elif x.shape[i] != 1:
+                require(
+                    by_label.setdefault(label, own) == own,
+                    "an equation's arrays have the same rows",
+                )
+        if isinstance(step, Node):
+            owed = parts.axes_summed_by(step, rows.axes).union(*map(rows.sums_of, step.inputs))
+            require(
+                all(owed == rows.sums_of(x) for x in step.outputs), "no sum over rows is forgotten"
+            )
+        else:
+            kept = (rows.sums_of(source) <= rows.sums_of(target) for source, target in step.flows)
+            require(all(kept), "no sum over rows is forgotten")
+        for x in nest.values_of(step):
+            spanned = [dimension_of[axis] for axis in rows.spanned_by(x)]
+            require(
+                len(set(spanned)) == len(spanned),
+                "a value's row axes lie along different dimensions",
+            )
+
+
+def check_program(code: Program, results: Iterable[Stored]) -> None:
+    _check_block(code.body, {code.thread})
+    written = _stores_in(code.body)
+    for share in results:
+        if isinstance(share.memory, Memory) and share.memory.space is Space.RESULT:
+            require(written[share.memory] == math.prod(share.shape), "each result is written once")
+
+
+def _check_block(block: Block, outside: Set[Scalar | Memory]) -> set[Scalar | Memory]:
+    known = set(outside)
+    for statement in block:
+        reads = program.reads_of(statement)
+        if isinstance(statement, Repeat):
+            inside = _check_block(statement.body, known.union(program.given_to_the_body(statement)))
+            _check_known([x.next for x in statement.variables], inside)
+            require(
+                all(len({x.dtype for x in own}) == 1 for own in statement.variables),
+                "carries keep their types",
+            )
+            reads = [x.first for x in statement.variables]
+        elif isinstance(statement, Switch):
+            for case in statement.cases:
+                _check_known(list(case.results), _check_block(case.body, known))
+                require(
+                    [x.dtype for x in case.results] == [x.dtype for x in statement.results],
+                    "branches agree",
+                )
+            reads = [statement.number]
+        elif isinstance(statement, Declare):
+            known.add(statement.memory)
+        elif isinstance(statement, Load | Store):
+            _check_access(statement, known)
+        _check_known(reads, known)
+        known.update(program.results_of(statement))
+    return known
+
+
+def _check_known(reads: list[Scalar], known: Set[Scalar | Memory]) -> None:
+    require(
+        all(x.literal is not None or x in known for x in reads),
+        "numbers are made before they are used",
+    )
+
+
+def _check_access(access: Load | Store, known: Set[Scalar | Memory]) -> None:
+    x, memory, offset = access[:3]
+    require(x.dtype == memory.dtype, "memory holds one dtype")
+    require(memory.space is not Space.LOCAL or memory in known, "a thread's arrays are declared")
+    forbidden = Space.RESULT if isinstance(access, Load) else Space.OPERAND
+    require(memory.space is not forbidden, "operands are only read, and results only written")
+    require(
+        all(index.below and stride > 0 for index, stride in offset.terms), "every index has bounds"
+    )
+    last = offset.constant + sum(
+        ((index.below or 1) - 1) * stride for index, stride in offset.terms
+    )
+    require(0 <= offset.constant <= last < memory.size, "every access is in bounds")
+
+
+def _stores_in(block: Block) -> collections.Counter[Memory]:
+    counts = collections.Counter(x.memory for x in block if isinstance(x, Store))
+    for loop in block:
+        if isinstance(loop, Repeat) and loop.counter and loop.counter.below:
+            counts.update(
+                {x: count * loop.counter.below for x, count in _stores_in(loop.body).items()}
+            )
+    return counts

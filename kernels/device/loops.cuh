@@ -1,0 +1,94 @@
+// What the source of a user's loop is written with. A thread takes one row through every step.
+#pragma once
+
+#include "chunks.cuh"
+#include "complex.cuh"
+#include "lax.cuh"
+#include "vector.cuh"
+
+// A step that became a call would keep the loop's state in memory.
+#define CWISE_INLINE __attribute__((always_inline))
+
+namespace cwise {
+
+using Position = long long;
+
+// Runs `step(t, fetch(t))` for each t, from the last if `Reverse`.
+//
+// A thread waits for all its loads at once, so it fetches the next `Depth` steps' items before it
+// starts on those that it has. With few rows, nothing else could hide the memory's latency.
+template <Position Length, int Depth, bool Reverse, class Fetch, class Step>
+__device__ inline CWISE_INLINE void Scan(Fetch fetch, Step step) {
+  static_assert(Depth <= Length);
+  using Items = decltype(fetch(0));
+  constexpr Position kInWholeRuns = Length / Depth * Depth;
+  const auto time = [](Position count) { return Reverse ? Length - 1 - count : count; };
+
+  Items ahead[Depth];
+#pragma unroll
+  for (int k = 0; k < Depth; ++k) ahead[k] = fetch(time(k));
+#pragma unroll 1
+  for (Position done = 0; done < kInWholeRuns; done += Depth) {
+    Items items[Depth];
+    const Position next = min(done + Depth, Length - Depth);
+#pragma unroll
+    for (int k = 0; k < Depth; ++k) {
+      items[k] = ahead[k];
+      ahead[k] = fetch(time(next + k));
+    }
+#pragma unroll
+    for (int k = 0; k < Depth; ++k) step(time(done + k), items[k]);
+  }
+  // The last fetch ended at the last step.
+#pragma unroll
+  for (int k = Depth - Length % Depth; k < Depth; ++k) step(time(Length - Depth + k), ahead[k]);
+}
+
+// A thread's own array. A computed index moves it out of registers.
+template <class T, int Size>
+struct Indexed {
+  T elements[Size];
+
+  __device__ T Get(int index) const { return elements[index]; }
+  __device__ void Set(int index, T value) { elements[index] = value; }
+};
+
+// A short one, which stays in registers since the index is compared with each position.
+template <class T, int Size>
+struct Searched {
+  T elements[Size] = {};
+
+  __device__ T Get(int index) const {
+    T found = elements[0];
+#pragma unroll
+    for (int i = 1; i < Size; ++i) found = i == index ? T(elements[i]) : found;
+    return found;
+  }
+
+  __device__ void Set(int index, T value) {
+#pragma unroll
+    for (int i = 0; i < Size; ++i) elements[i] = i == index ? value : T(elements[i]);
+  }
+};
+
+// The nearest start that keeps a window inside its array.
+template <class T>
+__device__ Position Clamped(T start, Position last) {
+  return start < 0 ? 0 : min(Index(start), Index(last));
+}
+
+// The instructions that XLA divides and takes roots with, which are within 2 ulp. Those that round
+// exactly have a branch, so a thread could not work on two at once.
+__device__ inline float XlaQuotient(float a, float b) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
+__device__ inline float XlaRoot(float x) {
+  float root;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
+}
+
+}  // namespace cwise

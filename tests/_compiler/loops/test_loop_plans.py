@@ -1,0 +1,168 @@
+"""What is decided about loops, and what `explain` says of it. Nothing runs."""
+
+import functools
+import re
+
+import gpu_compiler
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import cuda_text
+from jax import lax
+from loop_helpers import loops_in
+
+import jax_cwise as cwise
+from jax_cwise._compiler.loops import arrays, parts, rows
+from jax_cwise._compiler.loops.rules import moves
+
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("standard_promotion")]
+
+
+def array(*shape, dtype="f4"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def smooth(xs):
+    return lax.scan(lambda level, x: (0.9 * level + x,) * 2, jnp.zeros(xs.shape[1:]), xs)[1]
+
+
+def repeated(step, times=100):
+    return lambda x: lax.fori_loop(0, times, lambda _, x: step(x), x)
+
+
+def test_explain_shows_a_loop():
+    first, place, launches, _ = cwise.jit(smooth).explain(array(500, 8, 64)).splitlines()
+    rows = "8 x 64 rows, a thread for each"
+    assert re.fullmatch(
+        rf"loop 1: scan of 500 steps; {rows}; state: 1; registers: about \d+", first
+    )
+    assert place.startswith(f"  from {__file__}:") and place.endswith("(smooth)")
+    assert launches == "  launches: 1 in place of about 1000, which saves 999"
+
+
+def printing(x):
+    jax.debug.print("{}", x)
+    return x
+
+
+def too_long(x):
+    for _ in range(300):
+        x = jnp.sin(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "step, dtype, words",
+    [
+        (printing, "f4", "debug_print has an effect"),
+        (jnp.sort, "f4", "kernels have no sort"),
+        (lambda x: x.at[0].apply(jnp.sin), "f4", "kernels have no scatter with this update_jaxpr"),
+        (jnp.sin, "c8", "kernels have no sin for dtype complex64"),
+        (lambda x: x + x, "float8_e4m3fn", "kernels have no add for dtype float8_e4m3fn"),
+        (too_long, "f4", "one row takes more than 8000 instructions"),
+    ],
+)
+def test_explain_names_what_keeps_a_loop_with_xla(step, dtype, words):
+    report = cwise.jit(repeated(step)).explain(array(64, dtype=dtype))
+    assert f"not one kernel, as {words}" in report and not loops_in(report)
+
+
+def test_a_loop_that_would_not_gain_gets_a_kernel_only_by_force():
+    f = repeated(jnp.sin, times=1)
+    assert "too few steps" in cwise.jit(f).explain(array(64))
+    assert loops_in(cwise.jit(f, implementation="cuda").explain(array(64))) == [(64,)]
+    assert not loops_in(cwise.jit(smooth, implementation="xla").explain(array(500, 64)))
+
+
+def test_one_thread_is_not_given_what_the_whole_gpu_does_sooner():
+    f = repeated(lambda x: jnp.sin(x + x[::-1]))
+    assert loops_in(cwise.jit(f).explain(array(4))) == [(1,)]
+    assert "rev mixes the 120 positions" in cwise.jit(f).explain(array(120))
+
+
+def test_a_short_axis_is_no_row_axis_if_its_threads_would_repeat_the_work():
+    def f(x):
+        return lax.scan(lambda x, _: (jnp.sin(x), x[:, None] + jnp.arange(8.0)), x, length=9)
+
+    assert loops_in(cwise.jit(f).explain(array(100))) == [(100, 8)]
+    assert loops_in(cwise.jit(f).explain(array(100_000))) == [(100_000,)]
+
+
+def test_parts_of_sums_take_bounded_memory():
+    def f(x):
+        return lax.scan(lambda x, _: (jnp.sin(x), x.sum()), x, length=1000)
+
+    assert "more than 64 MB in parts" in cwise.jit(f).explain(array(100_000))
+
+
+def test_source_does_not_grow_with_steps_or_rows():
+    def gradient(xs):
+        return jax.grad(lambda xs: lax.map(lambda own: jnp.sin(smooth(own)), xs).sum())(xs)
+
+    sizes = (20, 50, 64), (2000, 50, 64), (20, 5000, 64), (20, 50, 6400)
+    for f in (lambda xs: lax.map(smooth, xs)), gradient:
+        sources = [
+            cwise.jit(f).generated_source(array(*size))
+            for size in sizes[:: 1 if f is not gradient else 3]
+        ]
+        assert len({len(source.splitlines()) for source in sources}) == 1 and "Scan<" in sources[0]
+
+
+def test_an_export_with_symbolic_sizes_leaves_the_loop_to_xla():
+    (size,) = jax.export.symbolic_shape("n")
+    fused = jax.jit(cwise.fuse(smooth, implementation="cuda"))
+    for x in array(size, 64), array(9, size):
+        assert "while" in jax.export.export(fused, platforms=["cuda"])(x).mlir_module()
+
+
+@pytest.mark.gpu_compiler
+def test_transposes_and_broadcasts_beside_a_loop_take_no_launch_and_no_memory():
+    compiled = gpu_compiler.Optimised(
+        cwise.jit(jax.vmap(smooth)), gpu_compiler.placed(array(16, 100, 64))
+    )
+    assert (compiled.launches, compiled.temporary_bytes) == (1, 0)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("step", [lambda i, x: jnp.sin(x), lambda i, x: x.at[i].add(1)])
+def test_a_donated_state_is_updated_in_place(step):
+    f = cwise.jit(functools.partial(lax.fori_loop, 0, 100, step), donate_argnums=0)
+    compiled = gpu_compiler.Optimised(f, gpu_compiler.placed(array(100, 4096)))
+    assert (compiled.launches, compiled.temporary_bytes) == (1, 0)
+
+
+def overlook_mixing(monkeypatch):
+    monkeypatch.setattr(rows, "_uses_of", lambda *_: ({}, {}))
+
+
+def forget_sums(monkeypatch):
+    monkeypatch.setattr(parts, "sums_owed", lambda *_: {})
+
+
+def misplace_items(monkeypatch):
+    monkeypatch.setattr(arrays, "strides_through", lambda view, _: (999,) * len(view))
+
+
+def drop_elements(monkeypatch):
+    rule = moves.RULES["rev"]._replace(run=lambda thread, _, x: thread.held(x)[:, :1])
+    monkeypatch.setitem(rows.rules.RULES, "rev", rule)
+
+
+@pytest.mark.parametrize(
+    "plant, finding",
+    [
+        (overlook_mixing, "no equation mixes rows"),
+        (forget_sums, "no sum over rows is forgotten"),
+        (misplace_items, "every access is in bounds"),
+        (drop_elements, "a row's share of"),
+    ],
+)
+def test_the_verifier_leaves_a_bad_plan_to_xla(monkeypatch, plant, finding):
+    def f(x):
+        return lax.scan(lambda x, _: (x[:, ::-1], x.sum()), x, length=100)
+
+    plant(monkeypatch)
+    with pytest.warns(UserWarning, match=finding):
+        assert "there is a bug in jax_cwise" in cwise.jit(f).explain(array(64, 3))
+        with pytest.raises(RuntimeError, match="a bug of its own"):
+            cuda_text(cwise.fuse(f, implementation="cuda"), array(64, 3))

@@ -1,0 +1,78 @@
+"""Each device runs its own rows, and nothing is gathered."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from loop_helpers import assert_agree, loops_in, normal
+from meshes import KINDS, collectives, make_mesh, put
+
+import jax_cwise as cwise
+
+pytestmark = pytest.mark.usefixtures("kernel_calls", "kernels_for_short_loops")
+
+
+def simulate(rate, start, key):
+    def step(x, key):
+        x = jnp.sin(rate * x) + jax.random.uniform(key, x.shape)
+        return x, x
+
+    return lax.scan(step, start, jax.random.split(key, 4))[1]
+
+
+def check(f, kind, specs, *args, rows):
+    mesh = make_mesh(kind)
+    args = put(mesh, args, specs)
+    with contextlib.nullcontext() if kind == "auto" else jax.set_mesh(mesh):
+        report = cwise.jit(f).explain(*args)
+        assert loops_in(report) == rows, report
+        ours, xlas = (jit(f).lower(*args).compile() for jit in (cwise.jit, jax.jit))
+        assert_agree(ours(*args), xlas(*args))
+    assert collectives(ours).keys() <= collectives(xlas).keys()
+    return report
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_bits_depend_on_the_row_and_not_on_the_shard(kind):
+    args = 0.7, normal(40, 6), jax.random.key(0)
+    assert "on each shard" in check(simulate, kind, (P(), P("a", "b"), P()), *args, rows=[(10, 3)])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_shared_parameters_gradient_is_summed_over_the_shards(kind):
+    def f(rate, start):
+        def step(state, _):
+            return (jnp.sin(rate * state[0]), state[1] + state[0].sum() + rate), None
+
+        return lax.scan(step, (2 * start, rate), length=3)[0][1]
+
+    check(
+        jax.value_and_grad(f), kind, (P(), P("a")), jnp.float32(0.7), normal(160), rows=[(40,)] * 2
+    )
+
+
+def test_keys_under_vmap():
+    def f(keys):
+        return jax.vmap(lambda key: simulate(0.5, jnp.float32(1), key))(keys)
+
+    check(f, "auto", (P("a"),), jax.random.split(jax.random.key(0), 40), rows=[(10,)])
+
+
+def test_inside_shard_map():
+    def f(start):
+        own = jax.shard_map(
+            lambda x: simulate(0.5, x, jax.random.key(0)), in_specs=P("a"), out_specs=P(None, "a")
+        )
+        return own(start)
+
+    check(f, "explicit", (P("a"),), normal(40), rows=[(10,)])
+
+
+def test_a_row_that_spans_devices_stays_with_xla():
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, x: x + x[::-1] / 2, x)
+
+    assert "not split evenly along its rows" in check(f, "auto", (P("a"),), normal(8), rows=[])

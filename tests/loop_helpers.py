@@ -1,0 +1,62 @@
+"""Checks of programs with loops against `jax.jit`."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cwise as cwise
+
+ROWS = 37  # More than a warp, and more than a thread would sum by itself.
+
+
+def normal(*shape, dtype="f4"):
+    rng = np.random.default_rng(shape)
+    return rng.standard_normal(shape).astype(jnp.dtype(dtype))
+
+
+def integers(*shape, low=-9, high=10):
+    return np.random.default_rng(shape).integers(low, high, shape, np.int32)
+
+
+def loops_in(report):
+    """The rows of each loop that is one kernel."""
+    found = re.findall(r"loop \d+: [^;]*; ([\d x]+) rows?,", report)
+    return [tuple(map(int, rows.split(" x "))) for rows in found]
+
+
+def as_numbers(tree):
+    def numbers(x):
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return jax.tree.leaves(jax.tree.map(numbers, tree))
+
+
+def assert_agree(actual, expected, tolerance=2e-5):
+    """Floats are within a share of the largest, and all else is exact."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(as_numbers(actual), as_numbers(expected), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if not jnp.issubdtype(a.dtype, jnp.inexact):
+            np.testing.assert_array_equal(a, b)
+            continue
+        a, b = (
+            x.astype(np.result_type("f8", "c8" if x.dtype.kind == "c" else "f4")) for x in (a, b)
+        )
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+
+
+def check(f, *args, rows=((ROWS,),), tolerance=2e-5):
+    """The values are `jax.jit`'s, and the kernels have these rows. Gives the report."""
+    report = cwise.jit(f).explain(*args)
+    found = loops_in(report)
+    # Some short axis of a row may happen to be independent too.
+    assert [own[: len(wanted)] for own, wanted in zip(found, rows, strict=False)] == list(rows), (
+        report
+    )
+    assert len(found) == len(rows), report
+    assert_agree(cwise.jit(f)(*args), jax.jit(f)(*args), tolerance)
+    return report
