@@ -6,6 +6,7 @@ import itertools
 import random
 import statistics
 import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ class Figures:
     walls: list[float] = dataclasses.field(default_factory=list)
     busy: float = 0
     launches: int = 0
+    first_call: float = 0  # In seconds.
 
     @property
     def wall(self) -> float:
@@ -45,6 +47,34 @@ class Figures:
         return statistics.median(np.divide(peer.walls, self.walls).tolist())
 
 
+# Calls a contender so many times, and waits.
+Caller = Callable[[str, int], Any]
+
+
+def take_turns(call: Caller, figures: Mapping[str, Figures], seconds: float) -> None:
+    labels = list(figures)
+    deadline = time.perf_counter() + seconds
+    for turn in itertools.count():
+        is_late = turn >= LEAST_TURNS and time.perf_counter() > deadline
+        is_steady = turn >= STEADY_TURNS and all(x.spread < STEADY_SPREAD for x in figures.values())
+        if is_late or is_steady:
+            break
+        # In a fixed order, a contender's heat would always fall on the same next one.
+        random.Random(turn).shuffle(labels)
+        for label in labels:
+            call(label, 1)
+            start = time.perf_counter()
+            call(label, CALLS)
+            figures[label].walls.append((time.perf_counter() - start) / CALLS * 1e3)
+
+
+def profile(call: Caller, figures: Mapping[str, Figures]) -> None:
+    for label in figures if jax.default_backend() == "gpu" else ():
+        _, events = timing.gpu_events(functools.partial(call, label, 1))
+        figures[label].launches = len(events)
+        figures[label].busy = timing.busy_nanoseconds(events) / 1e6
+
+
 class Contest:
     """Making one compiles every contender, which other processes may do at the same time."""
 
@@ -53,7 +83,7 @@ class Contest:
         self._steps, self._figures = {}, {}
         for label in labels_for(name):
             _, self._steps[label] = compile_afresh(self._program, label)
-            self._figures[label] = Figures(*_memory_of(self._steps[label]))
+            self._figures[label] = Figures(*memory_of(self._steps[label]))
         self._arguments: dict[str, Any] = {}
         if self._program.in_its_framework is not None:
             self._steps[FRAMEWORK], state = self._program.in_its_framework()
@@ -63,27 +93,9 @@ class Contest:
 
     def run(self, seconds: float) -> dict[str, Figures]:
         """Times the contenders. Nothing else may be running."""
-        labels = list(self._steps)
-        deadline = time.perf_counter() + seconds
-        for turn in itertools.count():
-            is_late = turn >= LEAST_TURNS and time.perf_counter() > deadline
-            if is_late or (turn >= STEADY_TURNS and self._is_steady()):
-                break
-            # In a fixed order, a contender's heat would always fall on the same next one.
-            random.Random(turn).shuffle(labels)
-            for label in labels:
-                self._take_steps(label, 1)
-                start = time.perf_counter()
-                self._take_steps(label, CALLS)
-                self._figures[label].walls.append((time.perf_counter() - start) / CALLS * 1e3)
-        for label in labels if jax.default_backend() == "gpu" else ():
-            _, events = timing.gpu_events(functools.partial(self._take_steps, label, 1))
-            self._figures[label].launches = len(events)
-            self._figures[label].busy = timing.busy_nanoseconds(events) / 1e6
+        take_turns(self._take_steps, self._figures, seconds)
+        profile(self._take_steps, self._figures)
         return self._figures
-
-    def _is_steady(self) -> bool:
-        return all(own.spread < STEADY_SPREAD for own in self._figures.values())
 
     def _take_steps(self, label: str, count: int) -> Any:
         step, (state, batch) = self._steps[label], self._arguments.pop(_kind_of_state(label))
@@ -108,7 +120,7 @@ def _kind_of_state(label: str) -> str:
     return label if label in (PACKED, FRAMEWORK) else PLAIN
 
 
-def _memory_of(compiled: Any) -> tuple[int, int]:
+def memory_of(compiled: Any) -> tuple[int, int]:
     """The temporary bytes, and those with the arguments and results."""
     memory = compiled.memory_analysis()
     passed = (

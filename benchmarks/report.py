@@ -10,6 +10,8 @@ import re
 from typing import Any
 
 import case_tables
+import loop_contest
+import loop_tables
 import pages
 import program_tables
 from case import Result
@@ -50,6 +52,20 @@ def _report_first_calls(runs: list[Any], docs: pathlib.Path) -> None:
     pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
 
 
+def _report_loops(runs: list[Any], docs: pathlib.Path) -> None:
+    measured = {name: own for stored in runs for name, own in stored["loops"].items()}
+    results = {
+        name: {label: Figures(**fields) for label, fields in measured[name].items()}
+        for name in loop_contest.PROGRAMS
+        if name in measured
+    }
+    sections = {
+        "loop_speeds": f"{_settings(runs)}\n\n{loop_tables.loop_speeds(results)}",
+        "loop_costs": loop_tables.loop_costs(results),
+    }
+    pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
+
+
 def _report_cases(runs: list[Any], docs: pathlib.Path) -> None:
     results = {own["name"]: Result(**own) for stored in runs for own in stored["results"]}
     settings = {own["name"]: _setting(stored) for stored in runs for own in stored["results"]}
@@ -74,6 +90,8 @@ def main() -> None:
         _report_steps(of_steps, options.docs)
     if of_first_calls := [stored for stored in runs if "first_calls" in stored]:
         _report_first_calls(of_first_calls, options.docs)
+    if of_loops := [stored for stored in runs if "loops" in stored]:
+        _report_loops(of_loops, options.docs)
     if of_cases := [stored for stored in runs if isinstance(stored.get("results"), list)]:
         _report_cases(of_cases, options.docs)
 

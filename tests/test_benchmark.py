@@ -8,6 +8,8 @@ import sys
 import jax
 import jax.numpy as jnp
 
+import jax_cwise as cwise
+
 PROGRAM = pathlib.Path(__file__).parent.parent / "benchmarks" / "run.py"
 
 
@@ -91,6 +93,30 @@ def test_first_calls_have_a_table_of_their_own(tmp_path):
     speeds, first_calls, _ = page.read_text().split("<!-- end -->")
     assert "old" in speeds and "old" not in first_calls and "| `ode` |" in first_calls
     assert "| `small-gpt` | 10.00 | 8.00 | 8.40 | **0.800** (0.70) | 1.05 |" in first_calls
+
+
+def test_loops_are_checked_and_reported(tmp_path):
+    file, page = tmp_path / "results.json", tmp_path / "performance.md"
+    options = ["^ensemble", "--tiny", "--seconds=0", "--growth", "--json", file]
+    subprocess.run([sys.executable, PROGRAM.with_name("loops.py"), *options], check=True)
+    page.write_text(
+        "".join(f"<!-- report.py: loop_{x} -->\nold\n<!-- end -->\n" for x in ("speeds", "costs"))
+    )
+    subprocess.run(
+        [sys.executable, PROGRAM.with_name("report.py"), file, "--docs", tmp_path], check=True
+    )
+    assert page.read_text().count("| `ensemble` |") == 2 and "unroll=32 |" in page.read_text()
+
+
+def test_every_program_with_loops_has_kernels_for_all_of_them(monkeypatch, standard_promotion):
+    monkeypatch.syspath_prepend(PROGRAM.parent)
+    from loop_contest import PROGRAMS
+    from programs.variants import Variant
+
+    for name, entry in PROGRAMS.items():
+        function, arguments = entry.build(Variant())
+        report = cwise.jit(function).explain(*arguments)
+        assert "loop 1" in report and "not one kernel" not in report, name
 
 
 def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standard_promotion):

@@ -29,6 +29,11 @@ class Program(NamedTuple):
 _rng = np.random.default_rng(0)
 
 
+def reseed() -> None:
+    """A program that is built again after this gets the same numbers."""
+    _rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape: int, scale: float = 1) -> Array:
     return jnp.asarray(_rng.standard_normal(shape, np.float32) * np.float32(scale))
 

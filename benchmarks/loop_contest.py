@@ -1,0 +1,140 @@
+"""A program with loops, under each way of compiling it. docs/performance.md gives the method."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import contest
+import jax
+import numpy as np
+import timing
+from contenders import OURS, PLAIN
+from contest import Figures
+from programs import parts, recurrences, simulations
+from programs.variants import Call, Variant
+
+import jax_cwise as cwise
+
+MORE_ROWS, MORE_STEPS = "10x rows", "10x steps"
+_GRAPHS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+class Contender(NamedTuple):
+    jit: Callable[..., Any]
+    variant: Mapping[str, Any] = {}
+    compiler_options: Mapping[str, Any] | None = None
+
+
+# What a user of `jax.jit` can try for nothing.
+FREE_SETTINGS = {
+    "unroll=8": Contender(jax.jit, {"unroll": 8}),
+    "unroll=32": Contender(jax.jit, {"unroll": 32}),
+    "associative_scan": Contender(jax.jit, {"is_associative": True}),
+    "WHILE graphs": Contender(jax.jit, compiler_options=_GRAPHS),
+    "concurrent graphs": Contender(jax.jit, compiler_options=timing.CONCURRENT),
+}
+CONTENDERS = {
+    PLAIN: Contender(jax.jit),
+    OURS: Contender(cwise.jit),
+    MORE_ROWS: Contender(cwise.jit, {"times_the_rows": 10}),
+    MORE_STEPS: Contender(cwise.jit, {"times_the_steps": 10}),
+    **FREE_SETTINGS,
+}
+
+
+class Entry(NamedTuple):
+    build: Callable[[Variant], Call]
+    target: float  # The speed against `jax.jit`.
+    best_free_setting: str
+    grows_in: tuple[str, ...] = (MORE_ROWS, MORE_STEPS)
+
+
+PROGRAMS = {
+    "ensemble": Entry(simulations.ensemble, 40, "unroll=32"),
+    "gated-recurrence": Entry(recurrences.gated_recurrence, 36, "associative_scan"),
+    "spiking": Entry(recurrences.spiking, 27, "unroll=8"),
+    "kalman": Entry(simulations.kalman, 14, "unroll=32"),
+    "monte-carlo": Entry(simulations.monte_carlo, 8, "unroll=32"),
+    "chains": Entry(simulations.chains, 7, "unroll=8"),
+    "advantages": Entry(recurrences.advantages, 5, "unroll=8"),
+    "policy-search": Entry(simulations.policy_search, 2.5, "unroll=8"),
+    "one-series": Entry(recurrences.one_series, 100, "unroll=32", (MORE_STEPS,)),
+    "weather": Entry(simulations.weather, 35, "unroll=32"),
+    "newton": Entry(simulations.newton, 3.5, "WHILE graphs", (MORE_ROWS,)),
+}
+
+
+class Options(NamedTuple):
+    is_tiny: bool
+    seconds: float
+    tries_every_setting: bool
+    grows: bool
+
+
+def _labels_for(name: str, options: Options) -> Iterator[str]:
+    entry = PROGRAMS[name]
+    yield from (PLAIN, OURS, *(entry.grows_in if options.grows else ()))
+    for label, setting in FREE_SETTINGS.items():
+        is_tried = options.tries_every_setting and label != "associative_scan"
+        can_run = jax.default_backend() == "gpu" or not setting.compiler_options
+        if can_run and (is_tried or label == entry.best_free_setting):
+            yield label
+
+
+class LoopContest:
+    """Making one compiles every contender, which other processes may do at the same time."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self._options, self._figures = options, dict[str, Figures]()
+        self._calls: dict[str, Call] = {}
+        self._compiled: dict[str, Callable[[], Any]] = {}
+        for label in _labels_for(name, options):
+            jit, variant, compiler_options = CONTENDERS[label]
+            parts.reseed()
+            function, arguments = PROGRAMS[name].build(Variant(options.is_tiny, **variant))
+            self._calls[label] = Call(function, arguments)
+            compiled = jit(function, compiler_options=compiler_options).lower(*arguments).compile()
+            self._compiled[label] = functools.partial(compiled, *arguments)
+            self._figures[label] = Figures(*contest.memory_of(compiled))
+
+        expected = self._call(PLAIN, 1)
+        for label in self._compiled.keys() - {MORE_ROWS, MORE_STEPS}:
+            error = np.abs(self._call(label, 1) - expected).max() / np.abs(expected).max()
+            if not error < 0.02:
+                raise AssertionError(f"{name}: {label} differs from {PLAIN} by {error:.1%}")
+
+    def run(self) -> dict[str, Figures]:
+        """Times the contenders. Nothing else may be running."""
+        contest.take_turns(self._call, self._figures, self._options.seconds)
+        contest.profile(self._call, {x: self._figures[x] for x in (PLAIN, OURS)})
+        for label in self._figures.keys() - FREE_SETTINGS.keys():
+            function, arguments = self._calls[label]
+            seconds, _ = timing.first_call(CONTENDERS[label].jit(function), arguments)
+            self._figures[label].first_call = seconds
+        return self._figures
+
+    def _call(self, label: str, count: int) -> Any:
+        for _ in range(count):
+            result = self._compiled[label]()
+        return jax.tree.leaves(jax.block_until_ready(result))[0]
+
+
+def missed(name: str, figures: Mapping[str, Figures]) -> Iterator[str]:
+    ours, plain = figures[OURS], figures[PLAIN]
+    if ours.speed_against(plain) < PROGRAMS[name].target:
+        yield f"a speed of {PROGRAMS[name].target}"
+    for label in figures.keys() & FREE_SETTINGS.keys():
+        if ours.speed_against(figures[label]) < 1:
+            yield f"beating {label}"
+    if ours.temporary_bytes > plain.temporary_bytes:
+        yield f"{PLAIN}'s temporary memory"
+    if ours.first_call > 1.5 * plain.first_call + 2:
+        yield f"1.5 times {PLAIN}'s first call, plus 2 s"
+    for label in figures.keys() & {MORE_ROWS, MORE_STEPS}:
+        if ours.speed_against(figures[label]) > 10:
+            yield f"ten times the time at {label}"

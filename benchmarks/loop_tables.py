@@ -1,0 +1,43 @@
+"""The tables of the programs with loops."""
+
+from collections.abc import Mapping
+
+from contenders import OURS, PLAIN
+from contest import Figures
+from loop_contest import FREE_SETTINGS, MORE_ROWS, MORE_STEPS
+from pages import table
+
+Results = Mapping[str, Mapping[str, Figures]]
+
+
+def loop_speeds(results: Results) -> str:
+    def row(name: str, own: Mapping[str, Figures]) -> list[str]:
+        free = {x: own[x].speed_against(own[PLAIN]) for x in FREE_SETTINGS if x in own}
+        best = max(free, key=free.__getitem__, default=None)
+        return [
+            f"`{name}`",
+            f"{own[PLAIN].wall:.2f}",
+            f"{own[OURS].speed_against(own[PLAIN]):.1f}",
+            f"{free[best]:.1f}, {best}" if best else "",
+            f"{own[OURS].spread:.0%}",
+        ]
+
+    header = ["Program", f"{PLAIN}, ms", OURS, "Best free setting", "Spread"]
+    return table(header, map(row, results, results.values()))
+
+
+def loop_costs(results: Results) -> str:
+    def row(name: str, own: Mapping[str, Figures]) -> list[str]:
+        plain, ours = own[PLAIN], own[OURS]
+        larger = [own.get(label) for label in (MORE_ROWS, MORE_STEPS)]
+        return [
+            f"`{name}`",
+            f"{plain.busy:.2f} : {ours.busy:.3f}",
+            f"{plain.launches} : {ours.launches}",
+            f"{plain.temporary_bytes / 1e6:.2f} : {ours.temporary_bytes / 1e6:.2f}",
+            f"{plain.first_call:.1f} : {ours.first_call:.1f}",
+            *(f"{ours.speed_against(x):.1f}, {x.first_call:.1f} s" if x else "" for x in larger),
+        ]
+
+    figures = ["GPU busy, ms", "Launches", "Temporary MB", "First call, s", MORE_ROWS, MORE_STEPS]
+    return table(["Program", *figures], map(row, results, results.values()))
