@@ -22,10 +22,11 @@ nav:
   - install.md
   - choosing.md
   - Guides:
+      - guides/scans.md
       - guides/optax.md
       - guides/nnx.md
       - guides/equinox.md
-      - guides/loops.md
+      - guides/training-loops.md
       - guides/several-gpus.md
       - guides/packing.md
       - guides/not-faster.md
@@ -34,11 +35,13 @@ nav:
       - reference.md
       - api.md
       - fuse.md
+      - loops.md
       - sharding.md
       - performance.md
       - performance-of-ops.md
   - Contributing:
       - architecture.md
       - inside-fuse.md
+      - inside-loops.md
       - adding-an-op.md
       - testing.md

@@ -164,6 +164,25 @@ def kernels_for_short_loops(monkeypatch, standard_promotion):
         yield
 
 
+_loops_key = jax.make_user_context()
+
+
+@pytest.fixture
+def loops_stay_with_xla(monkeypatch):
+    from jax_cwise._core import cost
+
+    monkeypatch.setattr(cost, "MOST_LOOP_INSTRUCTIONS", 0)
+    with _loops_key("off"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def bodies_are_planned_as_leaves(request):
+    """That planner's tests have small loops, which would otherwise never reach it."""
+    if request.path.parent.name == "leaves":
+        request.getfixturevalue("loops_stay_with_xla")
+
+
 @pytest.fixture
 def packing_as_on_a_gpu(monkeypatch):
     from jax_cwise._core import cost

@@ -26,6 +26,14 @@ def test_example(name, says):
     assert run.returncode == 0 and all(x in run.stdout for x in says), run.stdout + run.stderr
 
 
+def test_bifurcations_are_drawn(tmp_path):
+    run = subprocess.run(
+        [sys.executable, EXAMPLES / "bifurcations.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert run.returncode == 0 and "loop 2: " in run.stdout, run.stdout + run.stderr
+    assert (tmp_path / "bifurcations.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_two_processes_match_one():
     def start(devices, *options):
         env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}

@@ -59,6 +59,7 @@ MOST_LIFTED_ELEMENTS = 64  # A longer constant is read where it is used, and not
 # The driver sets this much aside for every thread that the GPU can hold, outside XLA's pool.
 MOST_BYTES_OF_A_THREAD = 1024
 INSTRUCTIONS_THAT_HIDE_A_LOAD = 768
+BYTES_OF_A_SECTOR = 32
 BYTES_IN_FLIGHT = 4_000_000  # What memory delivers while one load waits.
 
 

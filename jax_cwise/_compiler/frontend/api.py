@@ -48,9 +48,10 @@ def fuse(
 ) -> Any:
     """Makes the arithmetic that `fn` repeats for every leaf of a pytree run as one kernel.
 
-    The result computes what `fn` computes, within rounding, and under every transformation it
-    behaves as `jax.jit(fn)` does. Whatever a kernel cannot do, or would not do faster, is left to
-    XLA. Its `explain` method takes the same arguments and says which is which.
+    So does a loop whose rows never meet. The result computes what `fn` computes, within rounding,
+    and under every transformation it behaves as `jax.jit(fn)` does. Whatever a kernel cannot do, or
+    would not do faster, is left to XLA. Its `explain` method takes the same arguments and says
+    which is which.
 
     Use this inside another library's `jit`. In place of `jax.jit`, use `jax_cwise.jit`.
 

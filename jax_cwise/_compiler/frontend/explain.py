@@ -63,7 +63,8 @@ def _host(plan: Plan) -> Iterator[str]:
     host, gpu = cost.host_time_that_packing_saves(arguments, results), plan.microseconds
     if host > max(gpu / 2, cost.NEGLIGIBLE_HOST_TIME):
         names = {step.nodes[0].name for own in plan.with_bodies for step in own.xla_steps}
-        unknown = ", if each while_loop runs once" if "while" in names else ""
+        names.update(x.loop.name for own in plan.with_bodies for x in own.loops)
+        unknown = ", if each while_loop ends soon" if "while" in names else ""
         yield (
             f"  the small ones cost the host about {host:.0f} us a call, which is likely to hide "
             f"the GPU's work of roughly {gpu:.0f} us{unknown}"

@@ -18,7 +18,7 @@ def jit(
     implementation: Implementation = None,
     **options: Any,
 ) -> Any:
-    """`jax.jit`, with the arithmetic that `fn` repeats for every leaf run as one kernel.
+    """`jax.jit`, with one kernel for a loop over independent rows, or for work on every leaf.
 
     The result is the object that `jax.jit` makes, with the `explain` and `generated_source` methods
     of `fuse` added. Kernels work in place on what is donated, and on each shard of a mesh.

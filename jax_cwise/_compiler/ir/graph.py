@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.extend.source_info_util import SourceInfo
 
 from jax_cwise._compiler.ir import primitives
@@ -98,6 +98,15 @@ class Graph(Generic[N]):
         for node in self.nodes:
             most[node] = max((most[x] + counts(x) for x in self.makers_of(node.inputs)), default=0)
         return most
+
+
+def node_like(
+    near: Node, primitive: Primitive, inputs: list[Value], outputs: list[Value], **params: Any
+) -> Node:
+    """A new equation, with the source line and the context of another."""
+    variables: Any = [[Var(x.aval) for x in own] for own in (inputs, outputs)]
+    eqn = near.eqn.replace(*variables, primitive=primitive, params=params, effects=set())
+    return Node(eqn, inputs, outputs, near.origin)
 
 
 def types_in(eqn: JaxprEqn) -> list[Aval]:

@@ -80,12 +80,16 @@ class Border(NamedTuple):
     operands: Mapping[Value, Port]
     results: Mapping[Value, Port]
     may_overwrite: Sequence[Carry]
+    repeats: Mapping[Value, Value]  # Streams that are not written, and the results that they equal.
 
 
 def settle(loop: Loop, outside: Surroundings) -> Border:
     carries = [carry._replace(first=Value(carry.first.aval)) for carry in loop.carries]
     firsts = {own.first: given.first for own, given in zip(carries, loop.carries, strict=True)}
-    writes = [stream for stream in loop.writes if outside.readers[stream.whole]]
+    read = [stream for stream in loop.writes if outside.readers[stream.whole]]
+    written = {item: whole for whole, item in reversed(read)}
+    repeats = {whole: written[item] for whole, item in read if written[item] is not whole}
+    writes = [stream for stream in read if stream.whole not in repeats]
     loop = dataclasses.replace(loop, carries=carries, writes=writes)
     loop = dataclasses.replace(loop, body=nest.needed_for(loop.results_of_a_step, loop.body))
     lifted, loop = _lift_invariants(loop)
@@ -94,15 +98,16 @@ def settle(loop: Loop, outside: Surroundings) -> Border:
     outside = dataclasses.replace(outside, makers=makers)
     operands = {x: outside.source_of(firsts.get(x, x)) for x in loop.inputs}
     results = {x: outside.destination_of(x) for x in loop.outputs if outside.readers[x]}
+    results |= {x: Port.plain(x) for x in repeats.values()}
     spare = [x for x in carries if x.last in results and outside.is_spare(firsts[x.first])]
-    return Border(loop, lifted, outside, firsts, operands, results, spare)
+    return Border(loop, lifted, outside, firsts, operands, results, spare, repeats)
 
 
 def _lift_invariants(loop: Loop) -> tuple[list[Node], Loop]:
     """Gives XLA the work that is the same in every step and that a thread could not do well."""
     invariant, known = list[Node](), set(loop.constants)
     for step in loop.steps:
-        if isinstance(step, Node) and not step.bodies and known.issuperset(step.inputs):
+        if isinstance(step, Node) and _may_move(step) and known.issuperset(step.inputs):
             invariant.append(step)
             known.update(step.outputs)
     tables = {x for step in nest.walk(loop) for x in _indexed_by(step) if _is_long(x)}
@@ -115,6 +120,11 @@ def _lift_invariants(loop: Loop) -> tuple[list[Node], Loop]:
     lifted = dict.fromkeys(map(nest.node_of, nest.needed_for(wanted, invariant)))
     body, test = ([x for x in steps if x not in lifted] for steps in (loop.body, loop.test))
     return list(lifted), dataclasses.replace(loop, body=body, test=test)
+
+
+def _may_move(node: Node) -> bool:
+    """Nothing is known of a primitive without a name, which may be a callback."""
+    return not node.bodies and node.name not in ("", "optimization_barrier", "rng_uniform")
 
 
 def _indexed_by(step: Step) -> list[Value]:

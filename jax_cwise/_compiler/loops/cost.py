@@ -1,14 +1,25 @@
 """What a loop takes as one kernel and under XLA, at the prices in `_core/cost.py`."""
 
 import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
-from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.ir.primitives import THREEFRY_SIZE
 from jax_cwise._compiler.loops import program
 from jax_cwise._compiler.loops.grid import Rows
 from jax_cwise._compiler.loops.nest import Choice, Loop, Step
-from jax_cwise._compiler.loops.program import Block, Compute, Load, Repeat, Scalar, Store, Switch
+from jax_cwise._compiler.loops.program import (
+    Block,
+    Compute,
+    Load,
+    Program,
+    Repeat,
+    Scalar,
+    Space,
+    Statement,
+    Store,
+    Switch,
+)
 from jax_cwise._compiler.loops.rules import indexing, moves, random, sums
 from jax_cwise._core import cost
 
@@ -45,11 +56,21 @@ def may_gain_by_fewer_threads(steps: Sequence[Step], rows: Rows) -> bool:
 
 
 def is_much_quicker(steps: Sequence[Step], rows: Rows, than: Rows) -> bool:
-    def cycles(own: Rows) -> float:
-        return rough_size(steps, own) * _cycles_for_an_instruction(own.threads)
+    def time(own: Rows) -> float:
+        cycles = rough_size(steps, own) * _cycles_for_an_instruction(own.threads)
+        items = (x.item for step in steps if isinstance(step, Loop) for x in step.writes)
+        traffic = sum(x.aval.size * _bytes_for_a_store(x, own) for x in items)
+        return max(cycles / cost.CYCLES_PER_MICROSECOND, traffic / cost.BYTES_PER_MICROSECOND)
 
     fits = rough_size(steps, rows) <= cost.MOST_LOOP_INSTRUCTIONS / 2
-    return fits and cycles(rows) < 0.75 * cycles(than)
+    return fits and time(rows) < 0.75 * time(than)
+
+
+def _bytes_for_a_store(item: Value, rows: Rows) -> int:
+    """Threads that do not store side by side each send a whole sector."""
+    last_row_axis = max((i for i, axis in enumerate(rows.axes[item]) if axis), default=-1)
+    apart = math.prod(item.shape[last_row_axis + 1 :]) * item.aval.dtype.itemsize
+    return min(apart, cost.BYTES_OF_A_SECTOR)
 
 
 def _cycles_for_an_instruction(threads: int) -> float:
@@ -76,32 +97,30 @@ def _launches_within(steps: Sequence[Step]) -> int:
 
 
 def time_of_xla(loop: Loop, shards: int) -> float:
-    """At least. It counts no traffic but the state's, and matrix products as free."""
-    state = sum(
-        cost.round_trip(carry.current.aval)
-        for carry in loop.carries
-        if not _is_indexed(loop, carry.next)
-    )
-    arithmetic = _arithmetic_in([loop]) / cost.LANES / cost.CYCLES_PER_MICROSECOND
-    work = max(_passes(loop.length) * state, arithmetic) / shards
-    return launches_of_xla(loop) * cost.XLA_LAUNCH_IN_A_LOOP + work
+    """At least. It counts matrix products as free, and no traffic but the state's and streams'."""
+    # A step may write just a part of these.
+    updates = (x for x in loop.body if not isinstance(x, Node) or x.name in indexing.UPDATES)
+    updated = {x for step in updates for x in step.outputs}
+    state = sum(cost.round_trip(x.current.aval) for x in loop.carries if x.next not in updated)
+    streams = sum(cost.round_trip(x.whole.aval) / 2 for x in (*loop.reads, *loop.writes))
+    traffic = (_passes(loop.length) * state + streams) / shards
+    work = max(traffic, _cycles_of_xla([loop], shards) / cost.CYCLES_PER_MICROSECOND)
+    launches = launches_of_xla(loop)
+    return max(launches * cost.XLA_LAUNCH_IN_A_LOOP, launches * cost.XLA_LAUNCH + work)
 
 
-def _is_indexed(loop: Loop, value: object) -> bool:
-    """Whether a step may write just a part of it."""
-    makers = (step for step in loop.body if value in step.outputs)
-    return any(not isinstance(x, Node) or x.name in indexing.UPDATES for x in makers)
+def _cycles_of_xla(steps: Sequence[Step], shards: int) -> float:
+    """It has a thread for each element."""
 
-
-def _arithmetic_in(steps: Sequence[Step]) -> float:
-    def instructions(step: Step) -> float:
+    def cycles(step: Step) -> float:
         if isinstance(step, Loop):
-            return _passes(step.length) * _arithmetic_in(step.steps)
+            return _passes(step.length) * _cycles_of_xla(step.steps, shards)
         if isinstance(step, Choice):
-            return max(_arithmetic_in(branch.steps) for branch in step.branches)
-        return step.outputs[0].aval.size * _size_for_an_element(step)
+            return max(_cycles_of_xla(branch.steps, shards) for branch in step.branches)
+        threads = step.outputs[0].aval.size // shards
+        return _size_for_an_element(step) * _cycles_for_an_instruction(threads)
 
-    return sum(map(instructions, steps))
+    return sum(map(cycles, steps))
 
 
 def _passes(length: int | None) -> int:
@@ -111,31 +130,41 @@ def _passes(length: int | None) -> int:
 # ---- From a thread's program ----
 
 
-def time_of_kernel(body: Block, threads: int) -> float:
-    """Without the traffic of its streams, which XLA has too."""
-    cycles = _instructions_run(body) * _cycles_for_an_instruction(threads)
-    spills = registers(body) > cost.REGISTERS_OF_A_THREAD
-    return (
-        cost.OUR_LAUNCH
-        + cycles * (cost.SLOWDOWN_BY_SPILLS if spills else 1) / cost.CYCLES_PER_MICROSECOND
-    )
+def time_of_kernel(code: Program) -> float:
+    threads = code.thread.below or 1
+    cycles = _in_a_run(size_of, code.body) * _cycles_for_an_instruction(threads)
+    if registers(code.body) > cost.REGISTERS_OF_A_THREAD:
+        cycles *= cost.SLOWDOWN_BY_SPILLS
+    traffic = _in_a_run(_bytes_moved_by, code.body) * threads / cost.BYTES_PER_MICROSECOND
+    return cost.OUR_LAUNCH + max(cycles / cost.CYCLES_PER_MICROSECOND, traffic)
 
 
-def _instructions_run(block: Block) -> int:
-    def instructions(statement: program.Statement) -> int:
+def _in_a_run(amount: Callable[[Statement], float], block: Block) -> float:
+    def total(statement: Statement) -> float:
         match statement:
             case Repeat(counter=counter):
-                return _passes(counter.below if counter else None) * (
-                    2 + _instructions_run(statement.body)
-                )
+                passes = _passes(counter.below if counter else None)
+                return passes * _in_a_run(amount, statement.body)
             case Switch():
-                return max(_instructions_run(case.body) for case in statement.cases)
-        return size_of(statement)
+                return max(_in_a_run(amount, case.body) for case in statement.cases)
+        return amount(statement)
 
-    return sum(map(instructions, block))
+    return sum(map(total, block))
 
 
-def size_of(statement: program.Statement) -> int:
+def _bytes_moved_by(statement: Statement) -> float:
+    """A cache merges the loads of threads that are not side by side, but not their stores."""
+    if not isinstance(statement, Load | Store) or not statement.offset.terms:
+        return 0
+    size = statement.memory.dtype.itemsize
+    if statement.memory.space is Space.LOCAL:
+        return 0 if program.is_searched(statement.memory) else size
+    if isinstance(statement, Load):
+        return size
+    return min(size * min(stride for _, stride in statement.offset.terms), cost.BYTES_OF_A_SECTOR)
+
+
+def size_of(statement: Statement) -> int:
     if isinstance(statement, Compute):
         return statement.size
     if not isinstance(statement, Load | Store):

@@ -1,13 +1,13 @@
 """From a loop's node to its nest, in which this package's ops have become their definitions."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 from jax.extend.source_info_util import SourceInfo
 
 from jax_cwise._compiler.ir import faults
-from jax_cwise._compiler.ir.graph import Graph, Node, Value
+from jax_cwise._compiler.ir.graph import Graph, Node, Value, identity_of
 from jax_cwise._compiler.ir.inline import inline, within
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.loops.nest import Branch, Carry, Choice, Loop, Step, Stream, needed_for
@@ -37,9 +37,14 @@ def expand(node: Node) -> Loop:
 
 def _steps_of(graph: Graph[Node], args: Sequence[Value], call: SourceInfo | None = None) -> Branch:
     env, steps = faults.substitution(graph.inputs, args), list[Step]()
+    by_recipe: dict[Hashable, Branch] = {}
     for node in graph.nodes:
         inputs = [env.get(x, x) for x in node.inputs]  # A constant stands for itself.
         own = _stand_in(dataclasses.replace(node, inputs=inputs, origin=within(call, node.origin)))
+        if own.steps and node.rule.is_elementwise:  # Equal residuals can then be one stream.
+            recipe = node.name, *node.eqn.params.items(), *map(identity_of, inputs)
+            if (earlier := by_recipe.setdefault(recipe, own)) is not own:
+                own = Branch([], earlier.results)
         steps += own.steps
         env |= faults.substitution(node.outputs, own.results)
     results = [env.get(x, x) for x in graph.outputs]

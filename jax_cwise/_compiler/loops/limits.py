@@ -16,19 +16,25 @@ from jax_cwise._core import cost
 _FEWEST_MEANT_AS_ROWS = 32
 
 
+def check_length(loop: Node) -> None:
+    def equations(node: Node) -> int:
+        return 1 + sum(equations(x) for body in node.bodies for x in body.graph.nodes)
+
+    if equations(loop) > cost.MOST_LOOP_INSTRUCTIONS:
+        raise Refusal(Obstacle.TOO_LARGE)
+
+
 def check_equations(loop: Loop) -> None:
     steps = list(nest.walk(loop))
-    if len(steps) > cost.MOST_LOOP_INSTRUCTIONS:
-        raise Refusal(Obstacle.TOO_LARGE)
     for step in steps:
         if isinstance(step, Node) and (objection := rules.objection_to(step)):
             raise objection
     for step in (step for step in steps if not isinstance(step, Node)):
         length = step.node.eqn.params.get("length", 1)
-        if not isinstance(length, int) or length == 0:
-            raise Refusal(
-                Obstacle.EMPTY if isinstance(length, int) else Obstacle.SYMBOLIC_SHAPE, step.node
-            )
+        if not isinstance(length, int):
+            raise Refusal(Obstacle.SYMBOLIC_SHAPE, step.node)
+        if length == 0:
+            raise Refusal(Obstacle.EMPTY, step.node)
         for x in nest.values_of(step):
             if objection := rules.objection_to_value(x, step.node):
                 raise objection
@@ -55,7 +61,7 @@ def check_memory(loop: Loop, rows: Rows, code: Program) -> None:
 
 def check_gain(loop: Loop, rows: Rows, code: Program) -> None:
     sums = sum(bool(rows.sums_of(x)) for x in loop.outputs)
-    ours = loop_cost.time_of_kernel(code.body, rows.threads) + sums * cost.XLA_LAUNCH
+    ours = loop_cost.time_of_kernel(code) + sums * cost.XLA_LAUNCH
     shards = max(
         math.prod(rows.shards.get(axis, 1) for axis in rows.spanned_by(x)) for x in loop.outputs
     )

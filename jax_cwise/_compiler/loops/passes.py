@@ -4,13 +4,13 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import Var
+from jax import lax
 
 from jax_cwise._compiler.ir import faults
-from jax_cwise._compiler.ir.graph import Graph, Node, Value
+from jax_cwise._compiler.ir.graph import Graph, Node, node_like
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.ir.setting import Setting
 from jax_cwise._compiler.loops import border, call, in_place, limits, shards, verifier
@@ -54,13 +54,14 @@ def replace_loops(graph: Graph[Node], setting: Setting) -> Outcome:
 
 
 def _run_passes(node: Node, surroundings: Surroundings, setting: Setting) -> list[Node]:
-    """The nodes that stand for a loop. The last is its kernel."""
+    """The nodes that stand for a loop."""
+    limits.check_length(node)
     settled = border.settle(expand(node), surroundings)
     loop = settled.loop
     limits.check_equations(loop)
     rows, mixed = find_rows(loop)
     verifier.check_rows(loop, rows)
-    rows = shards.split_rows(rows, settled.operands, settled.surroundings, setting)
+    rows = shards.split_rows(rows, settled, setting)
     rows = call.in_the_order_of_memory(rows, {**settled.operands, **settled.results})
     _logger.debug("rows of %s: %s; mixed: %s", node.name, rows.dimensions, list(mixed))
 
@@ -72,7 +73,9 @@ def _run_passes(node: Node, surroundings: Surroundings, setting: Setting) -> lis
             limits.check_gain(loop, rows, code)
     plan = _plan_of(loop, rows, arguments, code)
     _logger.debug("source of %s:\n%s", node.name, plan.kernel.source)
-    return [*settled.lifted, _node_of(plan, arguments)]
+    inputs, outputs = ([x.array for x in own] for own in (arguments.operands, arguments.results))
+    copies = [node_like(node, lax.copy_p, [same], [x]) for x, same in settled.repeats.items()]
+    return [*settled.lifted, node_like(node, loop_p, inputs, outputs, plan=plan), *copies]
 
 
 def _program_of(settled: Border, rows: Rows) -> tuple[Call, Program]:
@@ -109,27 +112,13 @@ def _plan_of(loop: Loop, rows: Rows, arguments: Call, code: Program) -> LoopPlan
         sum(math.prod(rows.shape_in_a_thread(carry.current)) for carry in loop.carries),
         loop_cost.registers(code.body),
         loop_cost.launches_of_xla(loop),
-        loop_cost.time_of_kernel(code.body, rows.threads),
+        loop_cost.time_of_kernel(code),
     )
-
-
-def _node_of(plan: LoopPlan, arguments: Call) -> Node:
-    def variables(values: list[Value]) -> list[Any]:
-        return [Var(x.aval) for x in values]
-
-    inputs, outputs = ([x.array for x in own] for own in (arguments.operands, arguments.results))
-    eqn = plan.loop.eqn.replace(
-        primitive=loop_p,
-        params={"plan": plan},
-        invars=variables(inputs),
-        outvars=variables(outputs),
-    )
-    return Node(eqn, inputs, outputs, plan.loop.origin)
 
 
 def _with(stand_ins: list[Node], loop: Node, graph: Graph[Node]) -> Graph[Node]:
     """The transposes that the kernel reads and writes through go too."""
-    made, nodes = set(stand_ins[-1].outputs), list[Node]()
+    made, nodes = {x for node in stand_ins for x in node.outputs}, list[Node]()
     for node in graph.nodes:
         nodes += stand_ins if node is loop else [node] * made.isdisjoint(node.outputs)
     return dataclasses.replace(graph, nodes=nodes).without_dead_nodes()

@@ -2,22 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from jax_cwise._compiler.ir.graph import Value, reachable
 from jax_cwise._compiler.ir.setting import Axes, Setting
 from jax_cwise._compiler.loops import rules
-from jax_cwise._compiler.loops.border import Port, Surroundings
+from jax_cwise._compiler.loops.border import Border, Surroundings
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal, loop_p
 from jax_cwise._compiler.loops.rows import Place, labelled_places
 from jax_cwise._core import sharding
 
 
-def split_rows(
-    rows: Rows, operands: Mapping[Value, Port], surroundings: Surroundings, setting: Setting
-) -> Rows:
+def split_rows(rows: Rows, border: Border, setting: Setting) -> Rows:
     """Any split gives the right values. This one is the arrays' own, so that none has to move."""
     if setting.on_unknown_mesh or any(sharding.owes_a_sum(x.aval) for x in rows.axes):
         raise Refusal(Obstacle.UNKNOWN_SHARDING)
@@ -26,8 +23,8 @@ def split_rows(
 
     splits = [(x, _as_axes(sharding.spec_of(x.aval))) for x in rows.axes]
     guesses = {
-        x: [() if i is None else _guess((port.array, i), surroundings) for i in port.view]
-        for x, port in (operands.items() if setting.has_auto_axes else ())
+        x: [() if i is None else _guess((port.array, i), border.surroundings) for i in port.view]
+        for x, port in (border.operands.items() if setting.has_auto_axes else ())
     }
     splits += [(x, tuple(names or () for names in own)) for x, own in guesses.items()]
 
@@ -38,6 +35,15 @@ def split_rows(
                 raise Refusal(Obstacle.SPLITS_A_ROW)
     if not mesh_axes and any(None in own for own in guesses.values()):
         raise Refusal(Obstacle.UNKNOWN_SHARDING)
+
+    for (
+        x
+    ) in border.results:  # It would have to be gathered, to get the type that it was traced with.
+        used = [name for axis in filter(None, rows.axes[x]) for name in mesh_axes.get(axis, ())]
+        if set(used) & set(setting.mesh.explicit_axes) - set(
+            sharding.mesh_axes(sharding.spec_of(x.aval))
+        ):
+            raise Refusal(Obstacle.SPLITS_A_ROW)
 
     shards = {
         x: math.prod(setting.mesh.shape[name] for name in own) for x, own in mesh_axes.items()

@@ -62,6 +62,7 @@ def test_a_copy_that_reuse_causes_is_reported():
         (lambda t: lax.fori_loop(0, 9, lambda _, t: double(t), t), "is done to too few leaves"),
     ],
 )
+@pytest.mark.usefixtures("loops_stay_with_xla")
 def test_what_xla_does_as_well_stays_with_it_unless_forced(f, reason):
     tree = [jnp.ones((4, 4))] * 2
     report = cwise.jit(f).explain(tree)
@@ -118,4 +119,4 @@ def test_the_advice_admits_that_a_while_loops_length_is_unknown():
         return lax.while_loop(lambda y: y[0] < 1e9, jnp.exp, x)
 
     for work in grow, lambda x: lax.cond(x[0] > 0, grow, jnp.sin, x):
-        assert "us, if each while_loop runs once" in beside_small_leaves(work, (8,))
+        assert "us, if each while_loop ends soon" in beside_small_leaves(work, (8,))

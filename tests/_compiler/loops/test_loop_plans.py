@@ -7,7 +7,7 @@ import gpu_compiler
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import cuda_text
+from helpers import cuda_text, kernels_in
 from jax import lax
 from loop_helpers import loops_in
 
@@ -81,11 +81,17 @@ def test_one_thread_is_not_given_what_the_whole_gpu_does_sooner():
 
 
 def test_a_short_axis_is_no_row_axis_if_its_threads_would_repeat_the_work():
-    def f(x):
-        return lax.scan(lambda x, _: (jnp.sin(x), x[:, None] + jnp.arange(8.0)), x, length=9)
+    def rows_with(step, count):
+        def f(x):
+            return lax.scan(lambda x, _: (step(x), x[:, None] + jnp.arange(8.0)), x, length=900)
 
-    assert loops_in(cwise.jit(f).explain(array(100))) == [(100, 8)]
-    assert loops_in(cwise.jit(f).explain(array(100_000))) == [(100_000,)]
+        return loops_in(cwise.jit(f).explain(array(count)))
+
+    def heavy(x):
+        return functools.reduce(lambda x, _: jnp.sin(x), range(30), x)
+
+    assert rows_with(heavy, 100) == [(100, 8)] and rows_with(heavy, 100_000) == [(100_000,)]
+    assert rows_with(jnp.sin, 100_000) == [(100_000, 8)]  # Its stores are then side by side.
 
 
 def test_parts_of_sums_take_bounded_memory():
@@ -129,6 +135,42 @@ def test_a_donated_state_is_updated_in_place(step):
     f = cwise.jit(functools.partial(lax.fori_loop, 0, 100, step), donate_argnums=0)
     compiled = gpu_compiler.Optimised(f, gpu_compiler.placed(array(100, 4096)))
     assert (compiled.launches, compiled.temporary_bytes) == (1, 0)
+
+
+@pytest.mark.gpu_compiler
+def test_equal_streams_are_written_once():
+    def f(xs):
+        ys = lax.scan(lambda c, x: (c + x, (jnp.sin(c), jnp.sin(c))), xs[0], xs)[1]
+        return ys[0].sum(0), ys[1].max(0)
+
+    compiled = gpu_compiler.Optimised(cwise.jit(f), gpu_compiler.placed(array(100, 4096)))
+    assert compiled.kernels == {"fuse": 1} and compiled.temporary_bytes < 1.1 * 100 * 4096 * 4
+
+
+def test_stores_that_would_be_scattered_over_memory_are_left_to_xla():
+    def f(x):
+        return lax.scan(lambda x, _: (x + 1, (x[:, None] + jnp.arange(32.0))[:, ::-1]), x, length=9)
+
+    assert loops_in(cwise.jit(f).explain(array(1000)))
+    assert not loops_in(cwise.jit(f).explain(array(4_000_000)))
+
+
+def test_a_callback_is_not_moved_out_of_a_loop_that_may_never_run():
+    def f(x, count):
+        return lax.fori_loop(0, count, lambda _, y: y + jax.pure_callback(abs, x, x), x)
+
+    assert "kernels have no pure_callback" in cwise.jit(f).explain(array(64), 0)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float16", "bfloat16", "float64", "complex64"])
+def test_nvrtc_takes_what_the_emulator_does(dtype):
+    def step(i, x):
+        x = lax.cond(i > 3, lambda: x.at[:, i].multiply(x[:, i - 1]), lambda: x.cumsum(1) ** 2)
+        return x if x.dtype.kind in "iu" else jnp.log(jnp.exp(x) / x)
+
+    fused = cwise.fuse(lambda x, count: lax.fori_loop(0, count, step, x), implementation="cuda")
+    text = cuda_text(fused, array(64, 3, dtype=dtype), 5)
+    assert kernels_in(text) == ["fuse"] and "while" not in text
 
 
 def overlook_mixing(monkeypatch):

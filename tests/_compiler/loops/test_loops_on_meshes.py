@@ -71,6 +71,16 @@ def test_inside_shard_map():
     check(f, "explicit", (P("a"),), normal(40), rows=[(10,)])
 
 
+def test_a_result_whose_type_has_no_sharding_is_not_gathered():
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, pair: (pair[0] - pair[1], pair[0]), (x, jnp.ones(40)))
+
+    x = put(make_mesh("explicit"), normal(40), P("a"))
+    ours, xlas = (jit(f).lower(x).compile() for jit in (cwise.jit, jax.jit))
+    assert_agree(ours(x), xlas(x))
+    assert collectives(ours) == collectives(xlas)
+
+
 def test_a_row_that_spans_devices_stays_with_xla():
     def f(x):
         return lax.fori_loop(0, 3, lambda _, x: x + x[::-1] / 2, x)

@@ -7,10 +7,9 @@ import dataclasses
 from collections.abc import Mapping
 
 from jax import lax
-from jax.extend.core import Var
 
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
-from jax_cwise._compiler.ir.graph import Graph, Node, Value, reachable
+from jax_cwise._compiler.ir.graph import Graph, Node, Value, node_like, reachable
 from jax_cwise._compiler.leaves.work import Kind, Move, Read, Work, WorkGraph
 
 
@@ -57,9 +56,7 @@ def _with_copies(graph: WorkGraph, imported: Graph[Node], copied: Mapping[int, N
     for result, near in copied.items():
         source, aval = outputs[result], imported.outputs[result].aval
         outputs[result] = Value(aval)
-        eqn = near.eqn.replace(
-            primitive=lax.copy_p, params={}, invars=[Var(aval)], outvars=[Var(aval)], effects=set()
-        )
+        eqn = node_like(near, lax.copy_p, [outputs[result]], [outputs[result]]).eqn
         copy = eqn, [source], [outputs[result]], near.origin
         position = nodes[-1].position + 1 if nodes else 0
         nodes.append(Work(*copy, kind=Kind.MAP, position=position, reads=[Read(source)]))

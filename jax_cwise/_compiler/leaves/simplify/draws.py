@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Var, primitives
+from jax.extend.core import primitives
 from jax.interpreters import mlir
 
-from jax_cwise._compiler.ir.graph import Graph, Node, Value, is_a_default_key
+from jax_cwise._compiler.ir.graph import Graph, Node, Value, is_a_default_key, node_like
 from jax_cwise._compiler.ir.inline import inline
 from jax_cwise._compiler.ir.primitives import draw_p
 from jax_cwise._core import compat, sharding
@@ -41,12 +41,10 @@ def with_shared_parents(graph: Graph[Node]) -> Graph[Node]:
             reading = _words_of(parent, node)
             nodes += reading.nodes
             words[parent] = reading.outputs
-        # A zero stands for an array of zeros, which gives XLA the result's shape.
+        draw = node_like(node, draw_p, [*words[parent], number, key, bits], [bits])
+        # A zero stands for the last operand, which only gives XLA the result's shape.
         zero = Value(bits.aval.update(shape=(), sharding=_WORD.sharding), 0)
-        inputs = [*words[parent], number, key, zero]
-        variables: list[Any] = [*(Var(x.aval) for x in inputs[:-1]), Var(bits.aval)]
-        eqn = node.eqn.replace(primitive=draw_p, params={}, invars=variables)
-        nodes.append(dataclasses.replace(node, eqn=eqn, inputs=inputs))
+        nodes.append(dataclasses.replace(draw, inputs=[*draw.inputs[:-1], zero]))
     return dataclasses.replace(graph, nodes=nodes) if words else graph
 
 
