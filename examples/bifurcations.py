@@ -61,12 +61,14 @@ def main() -> None:
     print(cwise.jit(sweep).explain(rates, starts))
     jits = {"cwise.jit": cwise.jit(sweep), "jax.jit": jax.jit(sweep)}
     programs = {name: functools.partial(f, rates, starts) for name, f in jits.items()}
-    ours, plain = jax.device_get(time_both(programs, SETTLING_STEPS + DRAWN_STEPS))
+    (populations, ours), (_, plain) = jax.device_get(
+        time_both(programs, SETTLING_STEPS + DRAWN_STEPS)
+    )
 
     # Chaotic orbits part at the first rounding, but their exponents do not.
-    assert np.median(np.abs(ours[1] - plain[1])) < 0.01
-    assert abs(ours[1][-1] - np.log(2)) < 0.05  # Its known value at a rate of 4.
-    draw(np.asarray(rates), *ours, file=picture)
+    assert np.median(np.abs(ours - plain)) < 0.01
+    assert abs(ours[-1] - np.log(2)) < 0.05  # Its known value at a rate of 4.
+    draw(np.asarray(rates), populations, ours, picture)
     print(f"The exponents match plain JAX's. Wrote {picture}")
 
 

@@ -1,13 +1,13 @@
 """What the examples share: running a program with and without jax_cwise."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
 
-def time_both(programs: dict[str, Callable[[], Any]], steps: int) -> list[Any]:
+def time_both(programs: Mapping[str, Callable[[], Any]], steps: int) -> list[Any]:
     """Prints each program's best time per step, and returns what each computes."""
     print(f"On {jax.devices()[0].device_kind}:")
     results = [jax.block_until_ready(program()) for program in programs.values()]  # Compiles.

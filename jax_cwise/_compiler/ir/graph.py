@@ -104,8 +104,13 @@ def node_like(
     near: Node, primitive: Primitive, inputs: list[Value], outputs: list[Value], **params: Any
 ) -> Node:
     """A new equation, with the source line and the context of another."""
-    variables: Any = [[Var(x.aval) for x in own] for own in (inputs, outputs)]
-    eqn = near.eqn.replace(*variables, primitive=primitive, params=params, effects=set())
+    eqn = near.eqn.replace(
+        invars=[Var(x.aval) for x in inputs],
+        outvars=[Var(x.aval) for x in outputs],
+        primitive=primitive,
+        params=params,
+        effects=set(),
+    )
     return Node(eqn, inputs, outputs, near.origin)
 
 

@@ -85,7 +85,7 @@ def test_a_short_axis_is_no_row_axis_if_its_threads_would_repeat_the_work():
         def f(x):
             return lax.scan(lambda x, _: (step(x), x[:, None] + jnp.arange(8.0)), x, length=900)
 
-        return loops_in(cwise.jit(f).explain(array(count)))
+        return loops_in(cwise.jit(f, implementation="cuda").explain(array(count)))
 
     def heavy(x):
         return functools.reduce(lambda x, _: jnp.sin(x), range(30), x)

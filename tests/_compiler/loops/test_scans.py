@@ -235,10 +235,10 @@ def test_a_whole_run_is_as_near_to_float64_as_xlas():
 @pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("shape", [(2**12 + 1, 2**20 + 3), (2, 2**31 + 5)], ids=str)
 def test_offsets_and_rows_past_32_bits(shape):
-    def agrees():
+    def agrees(shift):  # Without an argument, XLA would work it all out as it compiles.
         time, row = (lax.broadcasted_iota("i8", shape, axis) for axis in (0, 1))
-        xs = ((time * shape[1] + row) % 251).astype("u1")
+        xs = ((time * shape[1] + row + shift) % 251).astype("u1")
         ys = lax.scan(lambda c, x: (x, c + x), xs[0], xs)[1]
         return (ys[1:] == xs[1:] + xs[:-1]).all()
 
-    assert loops_in(cwise.jit(agrees).explain()) == [shape[1:]] and cwise.jit(agrees)()
+    assert loops_in(cwise.jit(agrees).explain(1)) == [shape[1:]] and cwise.jit(agrees)(1)
