@@ -188,7 +188,9 @@ class RandomLoop:
         totals = [jnp.ones(shape, int) for shape in self.totals]
         items = [jnp.arange(self.length), *(jnp.moveaxis(x, -1, 0) for x in xs)]
         state, ys = lax.scan(step, (carries, totals), items, reverse=bool(self.seed % 2))
-        return state, [jnp.moveaxis(y, 0, self.seed % y.ndim) for y in ys]
+        ys = [jnp.moveaxis(y, 0, self.seed % y.ndim) for y in ys]
+        after = Body(np.random.default_rng(self.seed), [*carries, *constants, *xs], self.log)
+        return state, [after.arithmetic(2 * y) if self.seed % 3 else y for y in ys]
 
     def arguments(self):
         rng = np.random.default_rng(self.seed)
@@ -202,6 +204,7 @@ class RandomLoop:
         """Every loop that can have a kernel gets one, but for those that are slow to emulate."""
         with (
             mock.patch.multiple(cost, LEAST_GAIN_OF_A_LOOP=0, MOST_LOOP_INSTRUCTIONS=2000),
+            mock.patch.multiple(cost, LEAST_ELEMENTS_TO_TAKE_IN=0, BYTES_OF_THE_CACHE=0),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             warnings.catch_warnings(),

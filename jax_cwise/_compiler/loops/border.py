@@ -1,75 +1,15 @@
 """What passes between a loop's kernel and the program round it."""
 
-import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jax_cwise._compiler.ir.graph import Graph, Node, Value
-from jax_cwise._compiler.ir.setting import Argument, Reuse, Setting
-from jax_cwise._compiler.loops import nest, rules
-from jax_cwise._compiler.loops.arrays import View
+from jax_cwise._compiler.ir.graph import Node, Value
+from jax_cwise._compiler.loops import nest, readers, rules
 from jax_cwise._compiler.loops.nest import Carry, Loop, Step
-from jax_cwise._compiler.loops.rules import indexing, moves, sums
-from jax_cwise._core import compat, cost
-
-
-class Port(NamedTuple):
-    """One of the loop's values, as a view of an array of the program's."""
-
-    array: Value
-    view: View
-
-    @classmethod
-    def plain(cls, array: Value) -> "Port":
-        return cls(array, [None if size == 1 else i for i, size in enumerate(array.shape)])
-
-
-@dataclasses.dataclass
-class Surroundings:
-    makers: Mapping[Value, Node]
-    readers: Mapping[Value, Sequence[Node | None]]  # None is the graph's own use, as a result.
-    arguments: Mapping[Value, Argument]
-
-    @classmethod
-    def of(cls, graph: Graph[Node], setting: Setting) -> "Surroundings":
-        readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
-        for reader, values in [
-            *((node, node.inputs) for node in graph.nodes),
-            (None, graph.outputs),
-        ]:
-            for x in values:
-                readers[x].append(reader)
-        return cls(graph.makers, readers, dict(zip(graph.inputs, setting.arguments, strict=True)))
-
-    def is_spare(self, array: Value) -> bool:
-        """Whether its one reader may overwrite it, without XLA having to copy it first."""
-        if len(self.readers[array]) != 1:
-            return False
-        if (maker := self.makers.get(array)) is None:
-            return self.arguments.get(array, Argument()).reuse is Reuse.YES
-        return _view_by(maker) is None
-
-    def source_of(self, value: Value) -> Port:
-        """The kernel reads through transposes and broadcasts, which XLA would have to write out."""
-        port = Port.plain(value)
-        while (maker := self.makers.get(port.array)) and (view := _view_by(maker)) is not None:
-            port = Port(maker.inputs[0], [None if i is None else view[i] for i in port.view])
-        return port
-
-    def destination_of(self, value: Value) -> Port:
-        """It writes through a transpose too, unless that would scatter its neighbours' stores."""
-        match self.readers[value]:
-            case [Node() as reader] if reader.name == "transpose" and (view := _view_by(reader)):
-                kept = [axis for axis in view if axis is not None]
-                if kept and kept[-1] == max(kept):
-                    places = [view.index(i) if i in view else None for i in range(len(view))]
-                    return Port(reader.outputs[0], places)
-        return Port.plain(value)
-
-
-def _view_by(node: Node) -> View | None:
-    return None if compat.is_annotated(node.eqn) else moves.view_by(node)
+from jax_cwise._compiler.loops.rules import indexing, sums
+from jax_cwise._compiler.loops.surroundings import Port, Surroundings
+from jax_cwise._core import cost
 
 
 class Border(NamedTuple):
@@ -94,11 +34,17 @@ def settle(loop: Loop, outside: Surroundings) -> Border:
     loop = dataclasses.replace(loop, body=nest.needed_for(loop.results_of_a_step, loop.body))
     lifted, loop = _lift_invariants(loop)
 
-    makers = {**outside.makers, **{x: node for node in lifted for x in node.outputs}}
-    outside = dataclasses.replace(outside, makers=makers)
-    operands = {x: outside.source_of(firsts.get(x, x)) for x in loop.inputs}
     results = {x: outside.destination_of(x) for x in loop.outputs if outside.readers[x]}
     results |= {x: Port.plain(x) for x in repeats.values()}
+    given = {x: Port.plain(array) for x, array in firsts.items()}
+    for stream in (x for x in loop.writes if x.whole not in repeats.values()):
+        if taken := readers.take_in(stream, results[stream.whole], loop, outside):
+            del results[stream.whole]
+            loop, given, results = taken.loop, given | taken.operands, results | taken.results
+
+    makers = {**outside.makers, **{x: node for node in lifted for x in node.outputs}}
+    outside = dataclasses.replace(outside, makers=makers)
+    operands = {x: outside.source_of(given.get(x) or Port.plain(x)) for x in loop.inputs}
     spare = [x for x in carries if x.last in results and outside.is_spare(firsts[x.first])]
     return Border(loop, lifted, outside, firsts, operands, results, spare, repeats)
 

@@ -14,9 +14,9 @@ from jax_cwise._compiler.ir.graph import Value, literal
 from jax_cwise._compiler.ir.setting import Axes
 from jax_cwise._compiler.loops import arrays, source
 from jax_cwise._compiler.loops.arrays import Stored
-from jax_cwise._compiler.loops.border import Port
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.program import Memory, Offset, Program, Space
+from jax_cwise._compiler.loops.surroundings import Port
 from jax_cwise._compiler.loops.thread import Thread, dtype_of
 from jax_cwise._core import cost, dtypes
 

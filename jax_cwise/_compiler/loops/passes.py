@@ -15,7 +15,7 @@ from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.ir.setting import Setting
 from jax_cwise._compiler.loops import border, call, in_place, limits, shards, verifier
 from jax_cwise._compiler.loops import cost as loop_cost
-from jax_cwise._compiler.loops.border import Border, Surroundings
+from jax_cwise._compiler.loops.border import Border
 from jax_cwise._compiler.loops.call import Call
 from jax_cwise._compiler.loops.expand import expand
 from jax_cwise._compiler.loops.grid import Rows
@@ -23,6 +23,7 @@ from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.plan import LoopPlan, Obstacle, Refusal, Result, loop_p
 from jax_cwise._compiler.loops.program import Program
 from jax_cwise._compiler.loops.rows import find_rows
+from jax_cwise._compiler.loops.surroundings import Surroundings
 from jax_cwise._compiler.loops.thread import Thread
 from jax_cwise._compiler.loops.tidy import tidy
 from jax_cwise._compiler.loops.unroll import unroll

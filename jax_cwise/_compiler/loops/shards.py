@@ -7,10 +7,11 @@ from typing import Any
 from jax_cwise._compiler.ir.graph import Value, reachable
 from jax_cwise._compiler.ir.setting import Axes, Setting
 from jax_cwise._compiler.loops import rules
-from jax_cwise._compiler.loops.border import Border, Surroundings
+from jax_cwise._compiler.loops.border import Border
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal, loop_p
 from jax_cwise._compiler.loops.rows import Place, labelled_places
+from jax_cwise._compiler.loops.surroundings import Surroundings
 from jax_cwise._core import sharding
 
 

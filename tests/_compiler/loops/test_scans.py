@@ -1,6 +1,7 @@
 """Every form that a loop can take, wherever it stands."""
 
 import functools
+import re
 
 import equinox as eqx
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from loop_helpers import ROWS, assert_agree, check, integers, loops_in, normal
 
 import jax_cwise as cwise
+from jax_cwise._core import cost
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernels_for_short_loops")]
 
@@ -185,6 +187,43 @@ def test_a_buffer_that_is_both_a_table_and_two_carries():
         return lax.fori_loop(0, 20, step, (x, x))
 
     check(lambda x: f(2 * x), integers(20, ROWS))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_streams_that_are_read_into_the_cache_first(monkeypatch, reverse):
+    def f(xs):
+        return lax.scan(lambda c, x: (3 * c + x, c), xs[0], xs, reverse=reverse)
+
+    monkeypatch.setattr(cost, "BYTES_OF_THE_CACHE", 0)
+    assert not re.search(r"Scan<\d+, \d+, 0,", cwise.jit(f).generated_source(integers(201, ROWS)))
+    check(f, integers(201, ROWS))
+
+
+READERS = {
+    "a residual": (True, lambda ys, xs, v: (xs + 2 * ys) @ v),
+    "a broadcast and a cast": (True, lambda ys, xs, v: (ys > v).astype("i1")),
+    "a result that is also read": (True, lambda ys, xs, v: (own := ys * xs, own.sum())),
+    "the streams of two loops": (True, lambda ys, xs, v: ys + lax.map(lambda x: x + 1, xs)),
+    "a stream with two readers": (False, lambda ys, xs, v: (ys + xs, ys - xs)),
+    "what XLA fuses into a sum": (False, lambda ys, xs, v: (ys + xs).sum()),
+    "what XLA would have to write out": (False, lambda ys, xs, v: ys + xs[::-1]),
+    "a larger result": (False, lambda ys, xs, v: ys[..., None] + v),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_light_work_on_a_stream_joins_the_kernel_where_that_saves_a_pass(monkeypatch, name):
+    joins, reader = READERS[name]
+
+    def f(xs, v):
+        ys = jax.vmap(lambda own: lax.scan(lambda c, x: (3 * c + x,) * 2, own[0], own)[1])(xs)
+        return reader(ys, xs, v)
+
+    args = integers(3, 5, ROWS), integers(ROWS)
+    apart = cwise.jit(f).generated_source(*args)
+    monkeypatch.setattr(cost, "LEAST_ELEMENTS_TO_TAKE_IN", 0)
+    assert (cwise.jit(f).generated_source(*args) != apart) == joins
+    assert_agree(cwise.jit(f)(*args), jax.jit(f)(*args))
 
 
 def test_in_equinox_and_nnx():
