@@ -24,13 +24,16 @@ DEMO_INSTALL = $(if $(CUDA),CUDAARCHS='$(CARDS)',JAX_CWISE_CUDA=none) $(DEMO_VEN
 # Without a GPU the tests run no machine code, so one architecture will do.
 TEST_INSTALL = $(if $(CUDA),,CUDAARCHS=$${CUDAARCHS:-90} )$(BIN)/pip install
 
-.PHONY: demo test lint docs benchmark benchmark-loops benchmark-programs
+.PHONY: demo test test-all lint docs benchmark benchmark-loops benchmark-programs
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+test-all: override PYTEST_ARGS += --all
+test-all: test
 
 lint: $(VENV)/installed
 	$(BIN)/pip install --quiet --group lint

@@ -41,6 +41,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail if the kernels cannot run on a GPU"
     )
+    parser.addoption("--all", action="store_true", help="run slow tests and whole sweeps too")
     parser.addoption(
         "--sample",
         type=int,
@@ -57,20 +58,24 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A sample has the first and the last case of each test, and some evenly between them."""
-    if not (most := config.getoption("--sample")):
-        return
     by_test = collections.defaultdict(list)
     for item in items:
         by_test[item.path, item.originalname].append(item)
-    kept = {
-        cases[i]
-        for cases in by_test.values()
-        for i in np.linspace(0, len(cases) - 1, most).round().astype(int)
-        if not cases[i].get_closest_marker("for_any_jax")
-    }
+    kept = {case for cases in by_test.values() for case in _cases_to_run(cases, config)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+def _cases_to_run(cases, config):
+    marker = cases[0].get_closest_marker
+    if not config.getoption("--all"):
+        sweep = marker("sweep")
+        cases = [] if marker("slow") else cases[:: sweep.kwargs["every"] if sweep else 1]
+    if not (most := config.getoption("--sample")) or not cases:
+        return cases
+    # The first and the last, and some evenly between them.
+    positions = np.linspace(0, len(cases) - 1, most).round().astype(int)
+    return [] if marker("for_any_jax") else [cases[i] for i in positions]
 
 
 def pytest_generate_tests(metafunc):

@@ -7,12 +7,14 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import jax_cwise as cwise
 
 PROGRAM = pathlib.Path(__file__).parent.parent / "benchmarks" / "run.py"
 
 
+@pytest.mark.slow
 def test_filter_progress_json_and_chart(tmp_path):
     file, chart = tmp_path / "results.json", tmp_path / "chart.png"
     command = [sys.executable, PROGRAM, "eager/(select|l2)", "--json", file, "--chart", chart]
@@ -43,6 +45,7 @@ def test_workers_compile_without_the_drivers_cache():
     assert "{'disabled': '1'}" in output
 
 
+@pytest.mark.slow
 def test_whole_programs_are_checked_and_reported(tmp_path):
     file = tmp_path / "results.json"
     command = [
@@ -72,6 +75,7 @@ def test_whole_programs_are_checked_and_reported(tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_first_calls_have_a_table_of_their_own(tmp_path):
     file = tmp_path / "results.json"
     script = PROGRAM.with_name("whole_programs.py")
@@ -119,6 +123,7 @@ def test_every_program_with_loops_has_kernels_for_all_of_them(monkeypatch, stand
         assert "loop 1" in report and "not one kernel" not in report, name
 
 
+@pytest.mark.slow
 def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standard_promotion):
     monkeypatch.syspath_prepend(PROGRAM.parent)
     from programs import PROGRAMS

@@ -24,6 +24,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/${{ matrix.script }}
+        env:
+          PYTEST_ADDOPTS: ${{ github.event_name == 'schedule' && '--all' || '' }}
 
   without-kernels:
     strategy:

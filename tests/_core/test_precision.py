@@ -35,6 +35,7 @@ def batched_tangent(f):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.sweep(every=3)
 def test_as_with_x64_throughout(ops, name):
     def results(x):
         @jax.jit

@@ -132,6 +132,7 @@ def arguments(rng, name):
 
 @pytest.mark.parametrize("kind", ["explicit", "auto", "mixed"])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep(every=2)
 def test_jit(rng, kernel_calls, name, kind):
     ours, plain, _ = PROGRAMS[name]
     arrays, specs = arguments(rng, name)

@@ -119,6 +119,7 @@ SHAPES = [(1, 2), (3, 5), (8, 8), (4, 64), (33, 17), (2, 1029), (16, 128)]
 
 
 @pytest.mark.parametrize("number", range(5 * len(OPS)))
+@pytest.mark.sweep(every=5)
 def test_random_stack(seed, number):
     rng = np.random.default_rng([seed, number])
     name, shape, reuses = list(OPS)[number % len(OPS)], choose(rng, SHAPES), rng.random() < 0.6

@@ -34,6 +34,7 @@ def test_every_case_is_there():
 
 @pytest.mark.x64
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep(every=5)
 def test_matches_tensorflow(ops, case):
     op, fields = case.split("/")[0], CASES[case]
     function = getattr(ops, FUNCTIONS[op])

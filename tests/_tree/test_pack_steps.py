@@ -185,6 +185,7 @@ def test_equinox_with_functions_and_numbers_for_leaves():
 
 @pytest.mark.parametrize("scheme", training.SCHEMES)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep(every=3)
 def test_on_a_mesh(kernel_calls, kind, scheme):
     if kind == AxisType.Explicit and scheme != "data-parallel":
         step, batch_spec = update_alone, P()
@@ -226,6 +227,7 @@ def test_inside_shard_map():
 
 
 @pytest.mark.parametrize("number", range(30))
+@pytest.mark.sweep(every=5)
 def test_random_program(fuse, seed, number):
     """Both trees are in one vector, and each result goes to any place of its shape."""
     rng = np.random.default_rng([seed, number, 1])

@@ -136,6 +136,7 @@ def test_training(kernel_calls, framework, place):
 @pytest.mark.gpu_compiler
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sweep(every=3)
 def test_no_added_copy(framework):
     def optimised(*wraps):
         step, args, _ = FRAMEWORKS[framework](*wraps)

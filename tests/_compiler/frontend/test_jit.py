@@ -260,6 +260,7 @@ def assert_like_plain_jax(f, *args, **options):
 
 @pytest.mark.parametrize("step", [training.step, training.steps], ids=["step", "scan"])
 @pytest.mark.parametrize("scheme", training.SCHEMES)
+@pytest.mark.sweep(every=3)
 def test_training_on_auto_axes(kernel_calls, scheme, step):
     mesh = Mesh(np.array(jax.devices("cpu")), ("data",))
     state, batch = training.start()

@@ -94,6 +94,7 @@ def batches(dtype):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sweep(every=3)
 def test_every_case_compiles(dtype):
     leaves = [edge_pairs(dtype)] * 2
     with jax.numpy_dtype_promotion("standard"):

@@ -53,6 +53,7 @@ CALLERS = {
 
 
 @pytest.mark.parametrize("number", range(72))
+@pytest.mark.sweep(every=5)
 def test_random_program(fuse, seed, number, monkeypatch, request):
     rng = np.random.default_rng([seed, number])
     if number % 2 == 0:

@@ -118,6 +118,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("gradients", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(every=5)
 def test_a_hundred_steps_of_optax(fuse, rng, name, gradients):
     optimizer = OPTIMIZERS[name]
     apply = update_with(optimizer)

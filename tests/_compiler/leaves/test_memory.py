@@ -57,6 +57,7 @@ def test_an_update_alone(name):
 
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("name", ["adam", "lamb", "lars", "adafactor", "MultiSteps"])
+@pytest.mark.sweep(every=3)
 def test_a_step_whose_gradients_xla_frees_one_at_a_time(name):
     state = jax.eval_shape(OPTIMIZERS[name].init, WEIGHTS)
     args = placed((WEIGHTS, state, jax.ShapeDtypeStruct((8, 1536), "f4")))

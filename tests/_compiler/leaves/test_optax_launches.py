@@ -61,6 +61,7 @@ def compiled(optimizer, leaves, takes_the_loss=False, seeds=()):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep(every=4)
 def test_launches_do_not_grow_with_the_leaves(name):
     # One launch for each leaf of either rank would be more than any of these has in all.
     program = compiled(OPTIMIZERS[name], 28, takes_the_loss=name == "polyak_sgd")

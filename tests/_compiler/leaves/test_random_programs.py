@@ -18,6 +18,7 @@ def test_plans_pass_the_verifier(seed, first):
 
 
 @pytest.mark.parametrize("number", range(30))
+@pytest.mark.sweep(every=2)
 def test_values_are_jax_jits(kernel_calls, seed, number):
     Program((seed, number)).check_values()
 

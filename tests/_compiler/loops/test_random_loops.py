@@ -18,5 +18,6 @@ def test_plans_pass_the_verifier(seed, first):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("number", range(40))
+@pytest.mark.sweep(every=2)
 def test_values_are_jax_jits(seed, number):
     RandomLoop((seed, number)).check_values()
