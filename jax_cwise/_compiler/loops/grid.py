@@ -1,6 +1,7 @@
 """Which axes of a loop's values are rows, and how threads are laid over them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Rows:
     def size_in_a_shard(self, axis: Axis) -> int:
         return axis.size // self.shards.get(axis, 1)
 
-    @property
+    @functools.cached_property
     def grid(self) -> tuple[int, ...]:
         return tuple(max(map(self.size_in_a_shard, axes)) for axes in self.dimensions)
 

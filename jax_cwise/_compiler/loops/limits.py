@@ -20,7 +20,8 @@ def check_length(loop: Node) -> None:
     def equations(node: Node) -> int:
         return 1 + sum(equations(x) for body in node.bodies for x in body.graph.nodes)
 
-    if equations(loop) > cost.MOST_LOOP_INSTRUCTIONS:
+    accesses = 2 * len(loop.inputs + loop.outputs)
+    if equations(loop) + accesses > cost.MOST_LOOP_INSTRUCTIONS:
         raise Refusal(Obstacle.TOO_LARGE)
 
 

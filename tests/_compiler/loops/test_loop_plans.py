@@ -59,7 +59,7 @@ def too_long(x):
         (lambda x: x.at[0].apply(jnp.sin), "f4", "kernels have no scatter with this update_jaxpr"),
         (jnp.sin, "c8", "kernels have no sin for dtype complex64"),
         (lambda x: x + x, "float8_e4m3fn", "kernels have no add for dtype float8_e4m3fn"),
-        (too_long, "f4", "one row takes more than 8000 instructions"),
+        (too_long, "f4", "one row takes more than 3000 instructions"),
     ],
 )
 def test_explain_names_what_keeps_a_loop_with_xla(step, dtype, words):
@@ -88,7 +88,7 @@ def test_a_short_axis_is_no_row_axis_if_its_threads_would_repeat_the_work():
         return loops_in(cwise.jit(f, implementation="cuda").explain(array(count)))
 
     def heavy(x):
-        return functools.reduce(lambda x, _: jnp.sin(x), range(30), x)
+        return functools.reduce(lambda x, _: jnp.sin(x), range(25), x)
 
     assert rows_with(heavy, 100) == [(100, 8)] and rows_with(heavy, 100_000) == [(100_000,)]
     assert rows_with(jnp.sin, 100_000) == [(100_000, 8)]  # Its stores are then side by side.

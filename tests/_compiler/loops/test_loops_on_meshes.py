@@ -1,6 +1,7 @@
 """Each device runs its own rows, and nothing is gathered."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,21 @@ def test_a_shared_parameters_gradient_is_summed_over_the_shards(kind):
     check(
         jax.value_and_grad(f), kind, (P(), P("a")), jnp.float32(0.7), normal(160), rows=[(40,)] * 2
     )
+
+
+def test_the_gradient_of_a_cast():
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, x: 2 * x.astype("bfloat16").astype("f4"), x).sum()
+
+    check(jax.grad(f), "explicit", (P("a"),), normal(40), rows=[(10,)])
+
+
+def test_in_a_shard_map_that_leaves_an_axis():
+    def f(start):
+        own = functools.partial(simulate, 0.5, key=jax.random.key(0))
+        return jax.shard_map(own, in_specs=P("a"), out_specs=P(None, "a"), axis_names={"a"})(start)
+
+    check(f, "explicit", (P("a", "b"),), normal(40, 6), rows=[(10, 3)])
 
 
 def test_keys_under_vmap():

@@ -15,9 +15,10 @@ from jax_cwise._compiler.loops.thread import Thread, dtype_of
 
 
 def _run(thread: Thread, node: Node, *operands: Array) -> Array:
+    params = {**node.eqn.params, "sharding": None}  # A cast may state one.
+
     def element(*scalars: Scalar) -> Scalar:
-        dtype = dtype_of(node.outputs[0])
-        return thread.apply(node.name, *scalars, dtype=dtype, params=node.eqn.params)
+        return thread.apply(node.name, *scalars, dtype=dtype_of(node.outputs[0]), params=params)
 
     thread.code.make_room(math.prod(thread.rows.shape_in_a_thread(node.outputs[0])))
     return arrays.mapped(element, *map(thread.held, operands))
