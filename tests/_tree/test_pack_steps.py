@@ -371,3 +371,13 @@ def test_explain_counts_buffers_and_says_when_to_pack():
     assert advice not in cwise.jit(step).explain(tree, large)
     report = cwise.jit(on_packed(step)).explain(jax.eval_shape(cwise.pack, tree), small)
     assert report.endswith("buffers: 2 in, 3 out") and "unpack" not in report
+
+
+@pytest.mark.cuda
+def test_neighbours_that_are_treated_alike_keep_their_own_scalars():
+    def scale(packed):
+        return cwise.pack([(2 + i) * x for i, x in enumerate(packed.unpack())])
+
+    packed = cwise.pack([jnp.ones(8) for _ in range(3)])
+    scaled = cwise.jit(scale, implementation="cuda")(packed).unpack()
+    assert [x.tolist() for x in scaled] == [[2] * 8, [3] * 8, [4] * 8]

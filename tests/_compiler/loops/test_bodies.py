@@ -179,21 +179,33 @@ def test_histories_are_updated_where_they_lie():
     assert len(short.splitlines()) == len(long.splitlines())
 
 
-@pytest.mark.parametrize(
-    "kind", ["the old one is read", "it is a result of the step", "threads share it"]
-)
-def test_a_history_that_cannot_be_updated_where_it_lies(kind):
-    def f(x):
-        def step(state, i):
-            old, x = state
-            new = old.at[i].set(i + old[i - 1] if kind == "threads share it" else x)
-            x += (old if kind == "the old one is read" else new)[i]
-            return (new, x), new if kind == "it is a result of the step" else None
+USES_OF_A_HISTORY = {
+    "the old one is read": lambda old, new, i: old[i],
+    "a branch reads the old one": lambda old, new, i: lax.cond(
+        i % 2, lambda: old[i], lambda: new[i]
+    ),
+    "it is a result of the step": lambda old, new, i: new,
+}
 
-        shape = (20,) if kind == "threads share it" else (20, ROWS)
-        return lax.scan(step, (jnp.ones(shape, int), x), jnp.arange(20))
+
+@pytest.mark.parametrize("name", USES_OF_A_HISTORY)
+def test_a_history_that_cannot_be_updated_where_it_lies(name):
+    def f(x):
+        def step(old, i):
+            new = old.at[i].set(x + i)
+            return new, USES_OF_A_HISTORY[name](old, new, i)
+
+        return lax.scan(step, jnp.ones((20, ROWS), int), jnp.arange(20))
 
     check(f, integers(ROWS))
+
+
+def test_threads_do_not_read_a_history_that_they_share():
+    def step(i, state):
+        counts = state[0].at[i % 3].add(1)
+        return counts, state[1] + counts[i % 2]
+
+    check(lambda x: lax.fori_loop(0, 9, step, (jnp.ones(20, int), x)), integers(ROWS))
 
 
 def test_work_that_no_step_changes_may_be_of_any_kind():
