@@ -378,6 +378,6 @@ def test_neighbours_that_are_treated_alike_keep_their_own_scalars():
     def scale(packed):
         return cwise.pack([(2 + i) * x for i, x in enumerate(packed.unpack())])
 
-    packed = cwise.pack([jnp.ones(8) for _ in range(3)])
-    scaled = cwise.jit(scale, implementation="cuda")(packed).unpack()
-    assert [x.tolist() for x in scaled] == [[2] * 8, [3] * 8, [4] * 8]
+    packed = cwise.pack([jnp.ones(8) for _ in range(6)])
+    scaled = cwise.jit(scale, donate_argnums=0, implementation="cuda")(packed).unpack()
+    assert [x.tolist() for x in scaled] == [[2 + i] * 8 for i in range(6)]

@@ -53,9 +53,10 @@ def test_neighbours_in_a_pack_each_count_from_zero():
         own = random.fold_in(key, 1)
         return cwise.pack([x ^ random.bits(own, x.shape) for x in packed.unpack()])
 
-    args = random.key(1), cwise.pack([np.arange(size, dtype="u4") for size in (8, 16, 12)])
-    actual = cwise.jit(f, implementation="cuda")(*args).unpack()
-    jax.tree.map(assert_bits, actual, jax.jit(f)(*args).unpack())
+    args = random.key(1), cwise.pack([np.arange(size, dtype="u4") for size in range(8, 32, 4)])
+    expected = jax.jit(f)(*args).unpack()
+    actual = cwise.jit(f, donate_argnums=1, implementation="cuda")(*args).unpack()
+    jax.tree.map(assert_bits, actual, expected)
 
 
 def test_keys_that_only_look_like_children_are_xlas():
