@@ -62,6 +62,12 @@ def is_annotated(eqn: Any) -> bool:
     return bool(getattr(eqn.ctx, "compute_type", None) or eqn.ctx.xla_metadata)
 
 
+def counts_each_element(eqn: Any) -> bool:
+    """Whether a draw or a split hashes each element's position, and gives one array."""
+    with eqn.ctx.manager:  # From JAX 0.12, a draw may give several.
+        return option("jax_threefry_partitionable") and len(eqn.outvars) == 1
+
+
 def runs_on_host(ctx: Any) -> bool:
     """Whether `compute_on` has sent the equation that is being lowered to the CPU."""
     return getattr(getattr(ctx, "jaxpr_eqn_ctx", None), "compute_type", None) == "device_host"

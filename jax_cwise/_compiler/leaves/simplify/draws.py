@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import primitives
 from jax.interpreters import mlir
 
 from jax_cwise._compiler.ir.graph import Graph, Node, Value, is_a_default_key, node_like
@@ -51,8 +50,8 @@ def with_shared_parents(graph: Graph[Node]) -> Graph[Node]:
 def _descent_of_a_draw(node: Node, graph: Graph[Node]) -> _Descent | None:
     if node.name != "random_bits" or compat.is_annotated(node.eqn):
         return None
-    (key,), (bits,) = node.inputs, node.outputs
-    suits = key.is_scalar and is_a_default_key(key.aval) and node.eqn.ctx.threefry_partitionable
+    key, bits = node.inputs[0], node.outputs[0]
+    suits = key.is_scalar and is_a_default_key(key.aval) and compat.counts_each_element(node.eqn)
     is_an_array = bits.shape and 0 not in bits.shape and sharding.is_unsharded(bits.aval)
     if not (suits and is_an_array):
         return None
@@ -66,7 +65,7 @@ def _descent_of_a_draw(node: Node, graph: Graph[Node]) -> _Descent | None:
             case "random_split" if (
                 number is not None and len(x.shape) == 1 and maker.inputs[0].is_scalar
             ):
-                is_counted = maker.eqn.ctx.threefry_partitionable
+                is_counted = compat.counts_each_element(maker.eqn)
                 return _Descent(maker.inputs[0], Value(_WORD, number)) if is_counted else None
             case "unstack" if number is None and params["axis"] == 0 and _is_one_key(x):
                 number = maker.outputs.index(x)
@@ -102,9 +101,7 @@ def _words_of(parent: Value, near: Node) -> Graph[Node]:
 def _draw_in_xla(*operands: Array) -> Any:
     *_, key, zeros = operands
     with jax.threefry_partitionable(True):
-        return primitives.random_bits_p.bind(
-            key, bit_width=8 * zeros.dtype.itemsize, shape=zeros.shape
-        )
+        return jax.random.bits(key, zeros.shape, zeros.dtype)
 
 
 draw_p.def_abstract_eval(lambda *operands: operands[-1])

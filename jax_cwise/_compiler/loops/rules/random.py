@@ -12,13 +12,14 @@ from jax_cwise._compiler.loops.arrays import Array
 from jax_cwise._compiler.loops.program import POSITION, Scalar
 from jax_cwise._compiler.loops.rules.rule import Labels, Rule, all_but, along
 from jax_cwise._compiler.loops.thread import KEY, Thread, dtype_of
+from jax_cwise._core import compat
 
 HASHING = {"random_bits", "random_split", "random_fold_in"}
 _WORD = np.dtype(np.uint32)
 
 
 def has_a_counter_for_each_element(node: Node) -> bool:
-    return node.eqn.ctx.threefry_partitionable or node.name not in ("random_bits", "random_split")
+    return node.name not in ("random_bits", "random_split") or compat.counts_each_element(node.eqn)
 
 
 def _draw(thread: Thread, node: Node, keys: Array) -> Array:
@@ -71,7 +72,7 @@ def _unwrap(thread: Thread, _: Node, keys: Array) -> Array:
 _APART = along(lambda _: ())
 _SEED = "lax::KeyOfWords(lax::Unsigned({0}) >> 32, {0})"
 RULES = {
-    "random_bits": Rule(_APART, _draw, params="bit_width shape"),
+    "random_bits": Rule(_APART, _draw, params="bit_width shape num_streams"),
     "random_split": Rule(_APART, _draw, params="shape"),
     "random_fold_in": Rule(
         _APART, functools.partial(_on_each, "lax::Threefry({0}, {1})", THREEFRY_SIZE)
