@@ -7,6 +7,7 @@ import argparse
 import json
 import pathlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import case_tables
@@ -29,16 +30,20 @@ def _settings(runs: list[Any]) -> str:
     return " ".join(dict.fromkeys(map(_setting, runs)))
 
 
-def _by_program(runs: list[Any], key: str) -> dict[str, Any]:
+def _by_program(runs: list[Any], key: str, order: Iterable[str] = PROGRAMS) -> dict[str, Any]:
     measured = {name: own for stored in runs for name, own in stored[key].items()}
-    return {name: measured[name] for name in PROGRAMS if name in measured}
+    return {name: measured[name] for name in order if name in measured}
+
+
+def _as_figures(stored: dict[str, Any]) -> dict[str, dict[str, Figures]]:
+    return {
+        name: {label: Figures(**fields) for label, fields in own.items()}
+        for name, own in stored.items()
+    }
 
 
 def _report_steps(runs: list[Any], docs: pathlib.Path) -> None:
-    results = {
-        name: {label: Figures(**fields) for label, fields in own.items()}
-        for name, own in _by_program(runs, "results").items()
-    }
+    results = _as_figures(_by_program(runs, "results"))
     tables = program_tables.speeds, program_tables.costs, program_tables.misses
     sections = {"setting": _settings(runs), **{x.__name__: x(results) for x in tables}}
     pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
@@ -53,12 +58,7 @@ def _report_first_calls(runs: list[Any], docs: pathlib.Path) -> None:
 
 
 def _report_loops(runs: list[Any], docs: pathlib.Path) -> None:
-    measured = {name: own for stored in runs for name, own in stored["loops"].items()}
-    results = {
-        name: {label: Figures(**fields) for label, fields in measured[name].items()}
-        for name in loop_contest.PROGRAMS
-        if name in measured
-    }
+    results = _as_figures(_by_program(runs, "loops", loop_contest.PROGRAMS))
     sections = {
         "loop_speeds": f"{_settings(runs)}\n\n{loop_tables.loop_speeds(results)}",
         "loop_costs": loop_tables.loop_costs(results),

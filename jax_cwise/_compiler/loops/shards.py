@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from jax_cwise._compiler.ir.graph import Value, reachable
@@ -37,23 +38,22 @@ def split_rows(rows: Rows, border: Border, setting: Setting) -> Rows:
     if not mesh_axes and any(None in own for own in guesses.values()):
         raise Refusal(Obstacle.UNKNOWN_SHARDING)
 
-    for (
-        x
-    ) in border.results:  # It would have to be gathered, to get the type that it was traced with.
-        used = [name for axis in filter(None, rows.axes[x]) for name in mesh_axes.get(axis, ())]
-        if set(used) & set(setting.mesh.explicit_axes) - set(
-            sharding.mesh_axes(sharding.spec_of(x.aval))
-        ):
+    def names_on(axes: Iterable[Axis | None]) -> list[Any]:
+        return [name for axis in filter(None, axes) for name in mesh_axes.get(axis, ())]
+
+    # A result would have to be gathered, if its type lacks an Explicit axis that splits its rows.
+    for x in border.results:
+        explicit = set(names_on(rows.axes[x])).intersection(setting.mesh.explicit_axes)
+        if not explicit.issubset(sharding.mesh_axes(sharding.spec_of(x.aval))):
             raise Refusal(Obstacle.SPLITS_A_ROW)
 
     shards = {
         x: math.prod(setting.mesh.shape[name] for name in own) for x, own in mesh_axes.items()
     }
-    for x in rows.axes:
-        used = [name for axis in rows.spanned_by(x) for name in mesh_axes.get(axis, ())]
-        if len(set(used)) < len(used) or any(
-            axis.size % shards.get(axis, 1) for axis in rows.spanned_by(x)
-        ):
+    for spanned in map(rows.spanned_by, rows.axes):
+        used = names_on(spanned)
+        is_uneven = any(axis.size % shards.get(axis, 1) for axis in spanned)
+        if is_uneven or len(set(used)) < len(used):
             raise Refusal(Obstacle.SPLITS_A_ROW)
     return dataclasses.replace(rows, shards=shards, mesh_axes=mesh_axes)
 
