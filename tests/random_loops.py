@@ -204,7 +204,7 @@ class RandomLoop:
         """Every loop that can have a kernel gets one, but for those that are slow to emulate."""
         with (
             mock.patch.multiple(cost, LEAST_GAIN_OF_A_LOOP=0, MOST_LOOP_INSTRUCTIONS=2000),
-            mock.patch.object(cost, "LEAST_ELEMENTS_TO_TAKE_IN", 0),
+            mock.patch.multiple(cost, LEAST_ELEMENTS_TO_TAKE_IN=0, BYTES_OF_THE_CACHE=0),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             warnings.catch_warnings(),

@@ -61,7 +61,7 @@ MOST_BYTES_OF_A_THREAD = 1024
 INSTRUCTIONS_THAT_HIDE_A_LOAD = 768
 # A kernel takes in elementwise work on its results if it has rows enough, and the work is light.
 LEAST_ELEMENTS_TO_TAKE_IN, MOST_INSTRUCTIONS_TO_TAKE_IN = 4096, 24
-BYTES_OF_A_SECTOR = 32
+BYTES_OF_A_SECTOR, BYTES_OF_THE_CACHE = 32, 50_000_000
 BYTES_IN_FLIGHT = 4_000_000  # What memory delivers while one load waits.
 
 

@@ -13,20 +13,37 @@ namespace cwise {
 
 using Position = long long;
 
-// Runs `step(t, fetch(t))` for each t, from the last if `Reverse`.
+struct IntoRegisters {
+  template <class T>
+  __device__ T operator()(const T& element) const {
+    return element;
+  }
+};
+
+struct IntoCache {
+  template <class T>
+  __device__ T operator()(const T& element) const {
+    const Index address = __cvta_generic_to_global(&element);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    return {};
+  }
+};
+
+// Runs `step(t, fetch(t, IntoRegisters))` for each t, from the last if `Reverse`.
 //
 // A thread waits for all its loads at once, so it fetches the next `Depth` steps' items before it
 // starts on those that it has. With few rows, nothing else could hide the memory's latency.
-template <Position Length, int Depth, bool Reverse, class Fetch, class Step>
+// Where registers hold too little for that, the cache is given the items `Lead` steps further on.
+template <Position Length, int Depth, int Lead, bool Reverse, class Fetch, class Step>
 __device__ inline CWISE_INLINE void Scan(Fetch fetch, Step step) {
   static_assert(Depth <= Length);
-  using Items = decltype(fetch(0));
+  using Items = decltype(fetch(0, IntoRegisters{}));
   constexpr Position kInWholeRuns = Length / Depth * Depth;
   const auto time = [](Position count) { return Reverse ? Length - 1 - count : count; };
 
   Items ahead[Depth];
 #pragma unroll
-  for (int k = 0; k < Depth; ++k) ahead[k] = fetch(time(k));
+  for (int k = 0; k < Depth; ++k) ahead[k] = fetch(time(k), IntoRegisters{});
 #pragma unroll 1
   for (Position done = 0; done < kInWholeRuns; done += Depth) {
     Items items[Depth];
@@ -34,7 +51,11 @@ __device__ inline CWISE_INLINE void Scan(Fetch fetch, Step step) {
 #pragma unroll
     for (int k = 0; k < Depth; ++k) {
       items[k] = ahead[k];
-      ahead[k] = fetch(time(next + k));
+      ahead[k] = fetch(time(next + k), IntoRegisters{});
+    }
+    if (Lead > 0 && next + Lead + Depth <= Length) {
+#pragma unroll
+      for (int k = 0; k < Depth; ++k) fetch(time(next + Lead + k), IntoCache{});
     }
 #pragma unroll
     for (int k = 0; k < Depth; ++k) step(time(done + k), items[k]);

@@ -139,7 +139,7 @@ class _Writer:
             yield f"{self._name(target)} = {self._name(value)};"
 
     def _scan(self, loop: Repeat, counter: Scalar) -> Iterator[str]:
-        fetched, depth = streams.read_ahead(loop, self._code)
+        fetched, depth, lead = streams.read_ahead(loop, self._code)
         time = self._name(counter)
         items = f"Items{time[1:]}"
         members = (f"{ALL_C_TYPES[x.result.dtype]} {self._name(x.result)};" for x in fetched)
@@ -150,9 +150,9 @@ class _Writer:
             *self.lines([x for x in loop.body if not (isinstance(x, Load) and x.result in early)]),
             *self._carried_on(loop),
         ]
-        loads = _braced(f"return {items}", (f"{self._loaded(x)}," for x in fetched), ";")
-        yield f"Scan<{counter.below}, {depth}, {str(loop.reverse).lower()}>("
-        yield _indented([_braced(f"[&](Position {time}) CWISE_INLINE", [loads], ",")])
+        loads = _braced(f"return {items}", (f"read({self._loaded(x)})," for x in fetched), ";")
+        yield f"Scan<{counter.below}, {depth}, {lead}, {str(loop.reverse).lower()}>("
+        yield _indented([_braced(f"[&](Position {time}, auto read) CWISE_INLINE", [loads], ",")])
         yield _indented(
             [_braced(f"[&](Position {time}, const {items}& items) CWISE_INLINE", step, ");")]
         )

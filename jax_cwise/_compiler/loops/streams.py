@@ -11,11 +11,13 @@ _MOST_STEPS = 32
 _MOST_STEPS_OF_AN_INNER_SCAN = 4
 _LEAST_STEPS = 4  # Fewer would spend much of a light step on counting.
 _SPARE_REGISTERS = 24
+_LEAD = 1  # In runs of steps.
 
 
 class Reading(NamedTuple):
     loads: list[Load]
-    steps: int
+    steps: int  # Into registers.
+    lead: int  # How many steps beyond those the cache is filled.
 
 
 def read_ahead(scan: Repeat, code: Program) -> Reading:
@@ -44,4 +46,10 @@ def read_ahead(scan: Repeat, code: Program) -> Reading:
     most = 1 if has_loops else max(min(limits), 1)
     # Steps that are left over are compiled once more.
     divisors = (n for n in range(most, most * 3 // 4, -1) if scan.counter.below % n == 0)
-    return Reading(loads if room else [], next(divisors, most))
+    steps = next(divisors, most)
+    # Only a light step that moves much, in threads too few to keep memory busy, waits for it.
+    starves = (
+        most >= min(room, _MOST_STEPS) > 0 and steps * bytes_of_a_step < 2 * cost.BYTES_IN_FLIGHT
+    )
+    is_long = scan.counter.below * bytes_of_a_step > cost.BYTES_OF_THE_CACHE / 2
+    return Reading(loads if room else [], steps, _LEAD * steps if starves and is_long else 0)

@@ -1,6 +1,7 @@
 """Every form that a loop can take, wherever it stands."""
 
 import functools
+import re
 
 import equinox as eqx
 import jax
@@ -186,6 +187,16 @@ def test_a_buffer_that_is_both_a_table_and_two_carries():
         return lax.fori_loop(0, 20, step, (x, x))
 
     check(lambda x: f(2 * x), integers(20, ROWS))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_streams_that_are_read_into_the_cache_first(monkeypatch, reverse):
+    def f(xs):
+        return lax.scan(lambda c, x: (3 * c + x, c), xs[0], xs, reverse=reverse)
+
+    monkeypatch.setattr(cost, "BYTES_OF_THE_CACHE", 0)
+    assert not re.search(r"Scan<\d+, \d+, 0,", cwise.jit(f).generated_source(integers(201, ROWS)))
+    check(f, integers(201, ROWS))
 
 
 READERS = {

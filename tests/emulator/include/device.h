@@ -174,6 +174,7 @@ inline void st_global_v4_b32(Word64 address, unsigned a, unsigned b, unsigned c,
   StoreWords(address, a, b, c, d);
 }
 
+inline void prefetch_global_L2(Word64 address) { (void)*reinterpret_cast<volatile char*>(address); }
 inline void griddepcontrol_wait() { emulator::AwaitPreviousKernel(); }
 inline void griddepcontrol_launch_dependents() {}
 
