@@ -23,6 +23,7 @@ nav:
   - choosing.md
   - Guides:
       - guides/scans.md
+      - guides/libraries.md
       - guides/optax.md
       - guides/nnx.md
       - guides/equinox.md

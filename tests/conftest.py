@@ -176,7 +176,7 @@ _loops_key = jax.make_user_context()
 def loops_stay_with_xla(monkeypatch):
     from jax_cwise._core import cost
 
-    monkeypatch.setattr(cost, "MOST_LOOP_INSTRUCTIONS", 0)
+    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
     with _loops_key("off"):
         yield
 

@@ -1,12 +1,16 @@
 """Checks of programs with loops against `jax.jit`."""
 
+import contextlib
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import jax_cwise as cwise
+from jax_cwise._compiler.loops import sizes
 
 ROWS = 37  # More than a warp, and more than a thread would sum by itself.
 
@@ -60,3 +64,18 @@ def check(f, *args, rows=((ROWS,),), tolerance=2e-5):
     assert len(found) == len(rows), report
     assert_agree(cwise.jit(f)(*args), jax.jit(f)(*args), tolerance)
     return report
+
+
+def at_each_step(*functions):
+    """A loop whose `ys` are the functions' results for each row of each of the `xs`."""
+
+    def f(*xs):
+        return lax.map(lambda items: [jax.vmap(own)(*items) for own in functions], xs)
+
+    return f
+
+
+@contextlib.contextmanager
+def teams_of(size):
+    with mock.patch.object(sizes, "TEAMS", (size,)):
+        yield

@@ -17,6 +17,7 @@ from jax import lax
 from loop_helpers import assert_agree
 
 import jax_cwise as cwise
+from jax_cwise._compiler.loops import sizes
 from jax_cwise._core import cost
 
 MANY, OTHER = 35, 33
@@ -169,6 +170,7 @@ class RandomLoop:
             [choose(rng, kinds) for _ in range(rng.integers(n, n + 2))] for n in (1, 0, 0)
         )
         self.totals = [choose(rng, [(), (3,), (OTHER,)]) for _ in range(rng.integers(3))]
+        self.teams = choose(rng, [(1,), (1,), (4,), (16,), (64,), sizes.TEAMS])
         self.shapes = carries, constants, [(*shape, self.length) for shape in xs]
 
     def function(self, carries, constants, xs):
@@ -205,6 +207,7 @@ class RandomLoop:
         with (
             mock.patch.multiple(cost, LEAST_GAIN_OF_A_LOOP=0, MOST_LOOP_INSTRUCTIONS=2000),
             mock.patch.multiple(cost, LEAST_ELEMENTS_TO_TAKE_IN=0, BYTES_OF_THE_CACHE=0),
+            mock.patch.object(sizes, "TEAMS", self.teams),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             warnings.catch_warnings(),
@@ -213,7 +216,11 @@ class RandomLoop:
             try:
                 yield
             except Exception as error:
-                error.add_note("\n".join([f"loop {self.number}: {self.shapes}", *self.log]))
+                error.add_note(
+                    "\n".join(
+                        [f"loop {self.number}: {self.shapes}, teams of {self.teams}", *self.log]
+                    )
+                )
                 raise
 
     def verify(self):

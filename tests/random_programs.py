@@ -100,7 +100,7 @@ class Program:
     def setting(self):
         limits = dict(most_bytes_to_pack=lambda: cost.MOST_PACKED_BYTES)
         # Most loops stay with XLA, so that their bodies are planned as leaves.
-        limits |= dict(MOST_LOOP_INSTRUCTIONS=2000 if self.seed % 3 == 0 else 0)
+        limits |= dict(MOST_LOOP_EQUATIONS=500 if self.seed % 3 == 0 else 0)
         if self.is_as_if_large:
             limits |= dict(MOST_HELD_BYTES=500, MOST_LEAVES=3)
         if self.mesh_kind == "auto":  # Kernels for as few leaves as "cuda" would give.

@@ -33,6 +33,23 @@ def simulate(start):
     return last, history, jax.lax.scan(lambda c, x: (c + x.sum(), c), 0.0, path.T)
 
 
+def blur(x):
+    """Loops for a block and for part of a warp, which stop at different times."""
+
+    def row(x):
+        def step(state):
+            x, history, count = state
+            x = (
+                x + jnp.roll(x, 1) + history[count - 1, ::-1] + x[:12].reshape(3, 4).sum(0).max()
+            ) / 4
+            return x, history.at[count].set(x), count + 1
+
+        start = x, jnp.zeros((4, len(x))), 0
+        return jax.lax.while_loop(lambda state: state[2] < jnp.where(x[0] > 0, 3, 2), step, start)
+
+    return jax.vmap(row)(x), jax.vmap(row)(jnp.tile(x, (500, 1))[:, :30])
+
+
 def program(ops, arrays):
     results = []
     for x, y in arrays:
@@ -76,6 +93,7 @@ def program(ops, arrays):
     results += [cwise.pack(small * 2).unpack(), fused(cwise.pack((floating, floating))).unpack()]
 
     results += [cwise.fuse(simulate, implementation=ops.implementation)(floats[0].astype("f4")[0])]
+    results += [cwise.fuse(blur, implementation=ops.implementation)(floats[0].astype("f4"))]
 
     twins = [x[i].astype("f4") for x in floats for i in range(3)]
     return [*results, cwise.fuse(normalise, reuse="tree", implementation=ops.implementation)(twins)]

@@ -52,9 +52,14 @@ CYCLES_OF_A_LONE_WARP = 3  # For an instruction, when no other warp fills the wa
 PASSES_OF_A_WHILE_LOOP = 10  # A guess, made alike for both sides.
 LEAST_GAIN_OF_A_LOOP = 1.25  # A margin for the errors of all this.
 MOST_LOOP_INSTRUCTIONS = 3000  # NVRTC takes about two seconds over so many.
+# A long body may have more, since XLA takes as long over an equation as NVRTC does over these.
+INSTRUCTIONS_FOR_AN_EQUATION, MOST_LOOP_EQUATIONS = 4, 5000
+MOST_COLUMNS = 32  # A factorisation or a sort is written out for each.
+LEAST_WORK_OF_A_BRANCH = 100  # In instructions. Less is better mixed in with other work.
 REGISTERS_OF_A_THREAD, REGISTERS_FOR_ADDRESSES = 255, 12
 SLOWDOWN_BY_SPILLS = 3
-MOST_SEARCHED_ELEMENTS = 16  # A longer array that has a traced index goes to memory.
+MOST_SEARCHED_ELEMENTS = 48  # A longer array that has a traced index goes to memory.
+MOST_CARRIED_ELEMENTS = 16  # A longer carry that is only indexed and updated stays in memory.
 MOST_LIFTED_ELEMENTS = 64  # A longer constant is read where it is used, and not kept in registers.
 # The driver sets this much aside for every thread that the GPU can hold, outside XLA's pool.
 MOST_BYTES_OF_A_THREAD = 1024
@@ -63,6 +68,18 @@ INSTRUCTIONS_THAT_HIDE_A_LOAD = 768
 LEAST_ELEMENTS_TO_TAKE_IN, MOST_INSTRUCTIONS_TO_TAKE_IN = 4096, 24
 BYTES_OF_A_SECTOR, BYTES_OF_THE_CACHE = 32, 50_000_000
 BYTES_IN_FLIGHT = 4_000_000  # What memory delivers while one load waits.
+# Work outside a loop gets a kernel if it has so many draws and sums, and a row is so short.
+LEAST_LAUNCHES_OF_A_REGION, MOST_ELEMENTS_IN_A_REGION = 6, 64
+# Teams.
+WARP = 32
+MOST_NARROW_ELEMENTS = 8  # Each thread of a team holds so short an array whole.
+MOST_SHARED_BYTES = 46 * 1024  # A block has 48 KB without asking, and teams are set a little apart.
+BYTES_NEAR_A_BLOCK, BYTES_OF_A_CACHE_LINE = 128 * 1024, 128  # Of the first cache.
+RESIDENT_THREADS = 132 * 512
+REGISTERS_TO_WORK_IN = 64
+CYCLES_OF_A_READ = 14  # Of a weight that has no register, among others in flight.
+INSTRUCTIONS_OF_A_TEAMS_READ = 48  # A warp may need 32 lines of the cache, each as slow as four.
+CYCLES_OF_A_SHUFFLE, CYCLES_OF_A_HANDOVER = 28, 50  # The latter is through shared memory.
 
 
 def policy_of_a_tree_op(implementation: Implementation) -> Policy:

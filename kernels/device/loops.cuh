@@ -1,9 +1,10 @@
-// What the source of a user's loop is written with. A thread takes one row through every step.
+// What the source of a user's loop is written with. A thread, or a team, takes one row through.
 #pragma once
 
 #include "chunks.cuh"
 #include "complex.cuh"
 #include "lax.cuh"
+#include "team.cuh"
 #include "vector.cuh"
 
 // A step that became a call would keep the loop's state in memory.
@@ -65,30 +66,26 @@ __device__ inline CWISE_INLINE void Scan(Fetch fetch, Step step) {
   for (int k = Depth - Length % Depth; k < Depth; ++k) step(time(Length - Depth + k), ahead[k]);
 }
 
-// A thread's own array. A computed index moves it out of registers.
-template <class T, int Size>
-struct Indexed {
-  T elements[Size];
-
-  __device__ T Get(int index) const { return elements[index]; }
-  __device__ void Set(int index, T value) { elements[index] = value; }
-};
-
-// A short one, which stays in registers since the index is compared with each position.
+// A thread's own short array. A computed index would move it out of registers, so an index is
+// compared with each of the `Count` that it may be.
 template <class T, int Size>
 struct Searched {
   T elements[Size] = {};
 
+  template <int First, int Stride, int Count>
   __device__ T Get(int index) const {
-    T found = elements[0];
+    T found = elements[First];
 #pragma unroll
-    for (int i = 1; i < Size; ++i) found = i == index ? T(elements[i]) : found;
+    for (int i = 1; i < Count; ++i) found = i == index ? T(elements[First + i * Stride]) : found;
     return found;
   }
 
+  template <int First, int Stride, int Count>
   __device__ void Set(int index, T value) {
 #pragma unroll
-    for (int i = 0; i < Size; ++i) elements[i] = i == index ? value : T(elements[i]);
+    for (int i = 0; i < Count; ++i) {
+      elements[First + i * Stride] = i == index ? value : T(elements[First + i * Stride]);
+    }
   }
 };
 

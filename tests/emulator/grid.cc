@@ -30,7 +30,7 @@ using Resume = void* [5];
 struct Fibre {
   Resume resume;
   Waits waits;
-  unsigned exchanges;
+  unsigned members, exchanges;
   bool awaited;
   std::unique_ptr<char[]> stack;
 };
@@ -68,16 +68,35 @@ void RunKernelsForever() {
   return fibres[thread.x].waits;
 }
 
-Waits RunWarp(unsigned warp) {
-  for (;;) {
-    const Waits first = RunThread(warp * kWarp);
-    for (unsigned lane = 1; lane < kWarp; ++lane) {
-      if (RunThread(warp * kWarp + lane) != first) {
+// Runs a thread, and those after it that it meets, until they need the block. Returns how many.
+unsigned RunTeam(unsigned first) {
+  for (unsigned size = 1;;) {
+    const Waits waits = RunThread(first);
+    const unsigned members = fibres[first].members;
+    if (waits == Waits::kForWarp) size = __builtin_popcount(members);
+    if (waits == Waits::kForWarp && members != (~0u >> (kWarp - size)) << first % kWarp) {
+      throw std::runtime_error("a thread waits for one that has left");
+    }
+    for (unsigned other = first + 1; other < first + size; ++other) {
+      if (RunThread(other) != waits ||
+          (waits == Waits::kForWarp && fibres[other].members != members)) {
         throw std::runtime_error("the threads of a warp reached different barriers");
       }
     }
-    if (first != Waits::kForWarp) return first;
+    if (waits != Waits::kForWarp) return size;
   }
+}
+
+Waits RunWarp(unsigned warp) {
+  const unsigned first = warp * kWarp;
+  for (unsigned next = first; next < first + kWarp;) {
+    const unsigned size = RunTeam(next);
+    if (fibres[next].waits != fibres[first].waits) {
+      throw std::runtime_error("the threads of a warp reached different barriers");
+    }
+    next += size;
+  }
+  return fibres[first].waits;
 }
 
 void RunBlock(unsigned warps, bool backwards) {
@@ -104,11 +123,12 @@ struct DefaultFloats {
 
 void SyncBlock() { Wait(Waits::kForBlock); }
 
-const unsigned long long* ExchangeInWarp(unsigned long long value) {
+const unsigned long long* ExchangeInWarp(unsigned members, unsigned long long value) {
   // Two sets, since a thread may give its next value before another has read this one.
   static unsigned long long values[2][kWarp];
   unsigned long long* own = values[fibres[thread.x].exchanges++ % 2];
   own[thread.x % kWarp] = value;
+  fibres[thread.x].members = members;
   Wait(Waits::kForWarp);
   return own;
 }

@@ -114,16 +114,20 @@ def _kernel(plan: Plan, number: int, step: KernelStep) -> Iterator[str]:
 def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
     length = loop.loop.eqn.params.get("length")
     steps = "while_loop" if length is None else f"scan of {length} steps"
+    steps = "row work, done once" if loop.is_a_region else steps
+    team = "a thread" if loop.team == 1 else f"{loop.team} threads"
     rows = (
-        f"{' x '.join(map(str, loop.rows))} rows, a thread for each"
+        f"{' x '.join(map(str, loop.rows))} rows, {team} for each"
         if loop.rows
-        else "1 row, in one thread"
+        else f"1 row, in {team}"
     )
     yield f"loop {number}: {steps}; {rows}; state: {loop.state}; registers: about {loop.registers}"
     if line := _users_line(loop.loop):
         yield f"  from {line}"
     if sums := sum(bool(result.summed_axes) for result in loop.results):
         yield f"  sums over rows, which XLA finishes afterwards: {sums}"
+    if loop.on_failure is not None:
+        yield "  if a row fails a check, XLA runs the loop again and raises the error"
     yield _launches(plan, 1, loop.replaced)
 
 

@@ -19,15 +19,25 @@ from jax_cwise._core.sharding import Aval
 def run(
     plan: LoopPlan, code: Code, mesh: Any, operands: Sequence[Array], avals: Sequence[Aval]
 ) -> list[Array]:
+    own, given = operands[: len(plan.operands)], operands[len(plan.operands) :]
     arrays = [jnp.asarray(numbers) for numbers, _ in plan.shard_numbers]
-    arrays += [jax.random.key_data(x) if dtypes.is_key(x.dtype) else x for x in operands]
+    arrays += [jax.random.key_data(x) if dtypes.is_key(x.dtype) else x for x in own]
     call = functools.partial(launch.call, plan.kernel, code)
     if mesh is None:
         results = call(arrays)
     else:
         splits = [*(split for _, split in plan.shard_numbers), *plan.operands]
         results = shards.mapped(call, arrays, splits, [x.split for x in plan.results], mesh)
-    return list(map(_finished, results, (x.summed_axes for x in plan.results), avals))
+    kept = results[len(results) - len(avals) :]
+    finished = list(map(_finished, kept, (x.summed_axes for x in plan.results), avals))
+    if (positions := plan.on_failure) is None:
+        return finished
+
+    def by_xla() -> list[Array]:
+        outputs = plan.loop.eqn.primitive.bind(*given, **plan.loop.eqn.params)
+        return [outputs[i] for i in positions]
+
+    return lax.cond(results[0].any(), by_xla, lambda: finished)
 
 
 def _finished(x: Array, summed_axes: int, aval: Aval) -> Array:

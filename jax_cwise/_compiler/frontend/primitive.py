@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Var, jaxprs_in_params
 from jax.interpreters import mlir, xla
 from jax.interpreters import partial_eval as pe
@@ -44,17 +45,29 @@ def call(
         return function(*args, **kwargs)  # A plan would not keep reads and writes in order.
 
     # What the function closes over may be traced, so that becomes operands too.
-    jaxpr, operands = closed.jaxpr, [*leaves, *closed.consts]
+    jaxpr = closed.jaxpr
+    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    flags = {
+        var: np.asarray(constants.pop(var))
+        for var, x in [*constants.items()]
+        if _is_a_known_flag(x)
+    }
+    operands = [*leaves, *constants.values()]
     reused_ids = set(map(id, reused))
     results = fuse_p.bind(
         *operands,
         call_jaxpr=ClosedJaxpr(
-            jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), ()
+            jaxpr.replace(constvars=[*flags], invars=[*jaxpr.invars, *constants]), [*flags.values()]
         ),
         reuse=tuple(id(x) in reused_ids for x in operands),
         implementation=implementation,
     )
     return structure.unflatten(_with_layouts(jaxpr, results))
+
+
+def _is_a_known_flag(x: Any) -> bool:
+    """Diffrax closes over a `True` for each test of its loop, which a proof must see are alike."""
+    return not isinstance(x, jax.core.Tracer) and np.shape(x) == () and jax.typeof(x).dtype == bool
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jaxpr, Any]:

@@ -44,7 +44,7 @@ _ADVICE = {
     ),
     Reason.TOO_MANY_OPERANDS: "split the work with jax.lax.optimization_barrier",
     **dict.fromkeys(
-        _NOT_WORTH_IT, "leave it, since XLA is as fast; implementation='cuda' would force a kernel"
+        _NOT_WORTH_IT, "leave it, or time implementation='cuda', which forces a kernel"
     ),
 }
 
@@ -65,13 +65,18 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
     Obstacle.EMPTY: ("{name} has an empty array, or no steps", None),
     Obstacle.SYMBOLIC_SHAPE: ("{name} has a symbolic size", None),
     Obstacle.MIXES_ROWS: (
-        "{name} mixes the {detail} positions of an axis, which are too much for one thread",
+        "{name} mixes the {detail} positions of an axis, which are too much for one row",
         "if those are meant to be independent, move that work out of the loop",
     ),
-    Obstacle.TOO_LARGE: (
-        f"one row takes more than {cost.MOST_LOOP_INSTRUCTIONS} instructions, or "
-        f"{cost.MOST_BYTES_OF_A_THREAD} bytes at traced indices",
+    Obstacle.TOO_LONG: (f"it has more than {cost.MOST_LOOP_EQUATIONS} equations and arrays", None),
+    Obstacle.TOO_LARGE: ("a row takes each of its threads more than {detail} instructions", None),
+    Obstacle.TOO_MUCH_MEMORY: (
+        f"a row needs more than {cost.MOST_SHARED_BYTES // 1024} KB that its threads can index",
         None,
+    ),
+    Obstacle.CHECKS_ON_A_MESH: (
+        "it has an equinox.error_if, and its arrays are on a mesh",
+        "run it inside a shard_map",
     ),
     Obstacle.TOO_MANY_PARTS: (
         f"its sums over rows would take more than {cost.MOST_HELD_BYTES / 1e6:.0f} MB in parts",
@@ -83,7 +88,7 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
     ),
     Obstacle.SPLITS_A_ROW: ("its arrays are not split evenly along its rows alone", None),
     Obstacle.NO_GAIN: (
-        "it has too few steps, or too few rows for their work, for a thread for each row to pay",
+        "it has too few steps, or too few rows for their work, for one kernel to pay",
         "implementation='cuda' would force a kernel",
     ),
     Obstacle.FAULT: (

@@ -19,6 +19,8 @@ from jax_cwise._core import compat
 fuse_p = Primitive("cwise_fuse")
 # Its rules are in `leaves/simplify/draws.py`.
 draw_p = Primitive("cwise_draw")
+# The rules of these two are in `loops/rules/flags.py`.
+own_vote_p, fail_if_p = Primitive("cwise_own_vote"), Primitive("cwise_fail_if")
 
 Params = Mapping[str, Any]
 # The text, or a function of the parameters, the operands' dtypes and the result's that gives it.
@@ -210,17 +212,20 @@ REDUCTION_OF = {rule.repeats: name for name, rule in RULES.items() if rule.repea
 # Any other parameter, such as a requested accuracy, must be None.
 KNOWN_PARAMS = {"new_dtype", "weak_type", "y", "rounding_method", "axes", "input_dtype"}
 
+_PUBLIC = [x for module in (lax, lax.linalg, primitives) for x in vars(module).values()]
 _PRIVATE = [
     compat.private("jax._src.core", "pvary_p"),
     compat.private("jax._src.shard_map", "shard_map_p"),
     compat.private("jax._src.lax.lax", "empty_p"),
+    compat.private("jax._src.lax.linalg", "geqrf_p"),
     compat.private("jax._src.random.prng", "random_wrap_p"),
     compat.private("jax._src.random.prng", "random_unwrap_p"),
     compat.private("jax._src.random.core", "random_clone_p"),
+    compat.private("jax._src.random.core", "_random_poisson_p"),
 ]
 _NAMES = {
     primitive: primitive.name
-    for primitive in [*vars(lax).values(), *vars(primitives).values(), *_PRIVATE, draw_p]
+    for primitive in [*_PUBLIC, *_PRIVATE, draw_p, own_vote_p, fail_if_p]
     if isinstance(primitive, Primitive)
 }
 _NAMES[primitives.closed_call_p] = "closed_call"  # JAX 0.11 renamed it.

@@ -1,6 +1,7 @@
-"""A thread's share of a value: an array with size 1 along each row axis, so ranks never change.
+"""A row's share of a value: an array with size 1 along each row axis, so ranks never change.
 
-It is either held, as a NumPy array of scalars, or `Stored`, which costs nothing until it is read.
+It is held, as a NumPy array of scalars, or `Stored`, which costs nothing until it is read, or
+`Spread` over the threads of a team.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_cwise._compiler.loops.program import Memory, Offset, Scalar, Space
+from jax_cwise._compiler.loops.program import Index, Memory, Offset, Scalar, Space
 
 Held = np.ndarray
 # For each axis of a view, the axis of the array that it is. None is a new or a repeated one.
@@ -19,19 +20,19 @@ View = Sequence[int | None]
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    memory: Memory | Scalar  # A literal stands for an array that is full of it.
+    memory: Memory | Scalar  # A scalar stands for an array that is full of it.
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: Offset = dataclasses.field(default_factory=Offset)
     ownership: tuple[Scalar, ...] = ()  # Unless all these hold, another thread writes it.
 
-    def offset_of(self, index: Sequence[int | Scalar]) -> Offset:
+    def offset_of(self, index: Sequence[Index]) -> Offset:
         offset = self.offset
         for position, stride in zip(index, self.strides, strict=True):
             offset = offset.plus(position, stride)
         return offset
 
-    def window(self, starts: Sequence[int | Scalar], shape: Sequence[int]) -> "Stored":
+    def window(self, starts: Sequence[Index], shape: Sequence[int]) -> "Stored":
         return dataclasses.replace(self, shape=tuple(shape), offset=self.offset_of(starts))
 
     def viewed(self, view: View, shape: tuple[int, ...]) -> "Stored":
@@ -48,7 +49,21 @@ class Stored:
         return Stored(self.memory, self.shape[1:], self.strides[1:], offset, self.ownership)
 
 
-Array = Held | Stored
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """The elements, in row-major order, are dealt out to a team's threads in turn."""
+
+    shape: tuple[int, ...]
+    own: tuple[Scalar, ...]  # In the last turn, a thread that is left out repeats the last element.
+
+
+Array = Held | Stored | Spread
+
+
+def dtype_in(array: Array) -> np.dtype:
+    if isinstance(array, Stored):
+        return array.memory.dtype
+    return (array.own[0] if isinstance(array, Spread) else array.flat[0]).dtype
 
 
 def is_updated_in_place(array: Array) -> bool:
@@ -64,7 +79,7 @@ def strides_through(view: View, strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(0 if axis is None else strides[axis] for axis in view)
 
 
-def viewed(array: Array, view: View, shape: tuple[int, ...]) -> Array:
+def viewed(array: Held | Stored, view: View, shape: tuple[int, ...]) -> Held | Stored:
     if isinstance(array, Stored):
         return array.viewed(view, shape)
     kept = [axis for axis in view if axis is not None]

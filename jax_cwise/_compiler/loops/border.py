@@ -1,12 +1,13 @@
 """What passes between a loop's kernel and the program round it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.loops import nest, readers, rules
 from jax_cwise._compiler.loops.nest import Carry, Loop, Step
+from jax_cwise._compiler.loops.plan import REGION
 from jax_cwise._compiler.loops.rules import indexing, sums
 from jax_cwise._compiler.loops.surroundings import Port, Surroundings
 from jax_cwise._core import cost
@@ -23,21 +24,22 @@ class Border(NamedTuple):
     repeats: Mapping[Value, Value]  # Streams that are not written, and the results that they equal.
 
 
-def settle(loop: Loop, outside: Surroundings) -> Border:
+def settle(loop: Loop, wanted: Set[Value], outside: Surroundings) -> Border:
     carries = [carry._replace(first=Value(carry.first.aval)) for carry in loop.carries]
     firsts = {own.first: given.first for own, given in zip(carries, loop.carries, strict=True)}
-    read = [stream for stream in loop.writes if outside.readers[stream.whole]]
-    written = {item: whole for whole, item in reversed(read)}
-    repeats = {whole: written[item] for whole, item in read if written[item] is not whole}
-    writes = [stream for stream in read if stream.whole not in repeats]
+    written = {item: whole for whole, item in reversed(loop.writes)}
+    repeats = {whole: written[item] for whole, item in loop.writes if written[item] is not whole}
+    writes = [stream for stream in loop.writes if stream.whole not in repeats]
     loop = dataclasses.replace(loop, carries=carries, writes=writes)
-    loop = dataclasses.replace(loop, body=nest.needed_for(loop.results_of_a_step, loop.body))
-    lifted, loop = _lift_invariants(loop)
+    lifted, loop = ([], loop) if loop.node.bodies[0].label == REGION else _lift_invariants(loop)
 
-    results = {x: outside.destination_of(x) for x in loop.outputs if outside.readers[x]}
+    # If it can fail, XLA may run it again, from the same operands to the same results.
+    is_plain = nest.can_fail(loop)
+    destination_of = Port.plain if is_plain else outside.destination_of
+    results = {x: destination_of(x) for x in loop.outputs if x in wanted}
     results |= {x: Port.plain(x) for x in repeats.values()}
     given = {x: Port.plain(array) for x, array in firsts.items()}
-    for stream in (x for x in loop.writes if x.whole not in repeats.values()):
+    for stream in (x for x in loop.writes if x.whole not in repeats.values() and not is_plain):
         if taken := readers.take_in(stream, results[stream.whole], loop, outside):
             del results[stream.whole]
             loop, given, results = taken.loop, given | taken.operands, results | taken.results
@@ -46,14 +48,16 @@ def settle(loop: Loop, outside: Surroundings) -> Border:
     outside = dataclasses.replace(outside, makers=makers)
     operands = {x: outside.source_of(given.get(x) or Port.plain(x)) for x in loop.inputs}
     spare = [x for x in carries if x.last in results and outside.is_spare(firsts[x.first])]
-    return Border(loop, lifted, outside, firsts, operands, results, spare, repeats)
+    return Border(
+        loop, lifted, outside, firsts, operands, results, [] if is_plain else spare, repeats
+    )
 
 
 def _lift_invariants(loop: Loop) -> tuple[list[Node], Loop]:
     """Gives XLA the work that is the same in every step and that a thread could not do well."""
     invariant, known = list[Node](), set(loop.constants)
     for step in loop.steps:
-        if isinstance(step, Node) and _may_move(step) and known.issuperset(step.inputs):
+        if isinstance(step, Node) and nest.may_move(step) and known.issuperset(step.inputs):
             invariant.append(step)
             known.update(step.outputs)
     tables = {x for step in nest.walk(loop) for x in _indexed_by(step) if _is_long(x)}
@@ -66,11 +70,6 @@ def _lift_invariants(loop: Loop) -> tuple[list[Node], Loop]:
     lifted = dict.fromkeys(map(nest.node_of, nest.needed_for(wanted, invariant)))
     body, test = ([x for x in steps if x not in lifted] for steps in (loop.body, loop.test))
     return list(lifted), dataclasses.replace(loop, body=body, test=test)
-
-
-def _may_move(node: Node) -> bool:
-    """Nothing is known of a primitive without a name, which may be a callback."""
-    return not node.bodies and node.name not in ("", "optimization_barrier", "rng_uniform")
 
 
 def _indexed_by(step: Step) -> list[Value]:

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,18 +18,20 @@ from jax_cwise._compiler.loops.program import (
     Space,
     Statement,
 )
-from jax_cwise._core import cost
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
 class _Scope:
     is_a_loop: bool
     statements: list[Statement] = dataclasses.field(default_factory=list)
-    by_recipe: dict[Hashable, Scalar] = dataclasses.field(default_factory=dict)
+    by_recipe: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, most_instructions: int) -> None:
+        self._most_instructions = most_instructions
         self._scopes = [_Scope(is_a_loop=False)]
         self._depths: dict[Scalar, int] = {}  # That of the scope in which each is made.
         self._literals: dict[Hashable, Scalar] = {}
@@ -59,11 +61,19 @@ class Builder:
 
     def load(self, memory: Memory, offset: Offset, may_lift: bool) -> Scalar:
         statement = Load(Scalar(memory.dtype), memory, offset)
-        if memory.space is not Space.OPERAND:
+        if memory.space not in (Space.OPERAND, Space.SHARED):  # It may change.
             self.add(statement)
             return statement.result
+        may_lift = may_lift and memory.space is Space.OPERAND
         depth = self._outermost_for(offset.indices) if may_lift else len(self._scopes) - 1
         return self._once(statement, (memory, offset), depth)
+
+    def remembered(self, recipe: Hashable, make: Callable[[], T]) -> T:
+        """What was made for the recipe in this block or one round it, or else what `make` gives."""
+        for scope in self._scopes:
+            if recipe in scope.by_recipe:
+                return scope.by_recipe[recipe]
+        return self._scopes[-1].by_recipe.setdefault(recipe, make())
 
     def add(self, statement: Statement, depth: int | None = None) -> None:
         depth = len(self._scopes) - 1 if depth is None else depth
@@ -73,8 +83,8 @@ class Builder:
         self.make_room(0)
 
     def make_room(self, statements: int) -> None:
-        if self._size + statements > cost.MOST_LOOP_INSTRUCTIONS:
-            raise Refusal(Obstacle.TOO_LARGE)
+        if self._size + statements > self._most_instructions:
+            raise Refusal(Obstacle.TOO_LARGE, detail=self._most_instructions)
 
     @contextlib.contextmanager
     def block(self, is_a_loop: bool, given: Iterable[Scalar] = ()) -> Iterator[list[Statement]]:

@@ -17,10 +17,10 @@ from jax_cwise._compiler.loops.arrays import Stored
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.program import Memory, Offset, Program, Space
 from jax_cwise._compiler.loops.surroundings import Port
-from jax_cwise._compiler.loops.thread import Thread, dtype_of
+from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
 from jax_cwise._core import cost, dtypes
 
-_WARP, _LARGE_BLOCK = 32, 128
+_LARGE_BLOCK = 128
 
 
 def in_the_order_of_memory(rows: Rows, ports: Mapping[Value, Port]) -> Rows:
@@ -48,6 +48,7 @@ class Call:
     def __init__(self, thread: Thread) -> None:
         self._thread, self._rows = thread, thread.rows
         self._shard_numbers = {x: Buffer(x.dtype, (1,)) for x in thread.shard_numbers.values()}
+        self._failures: dict[Memory, Buffer] = {}
         self._read: dict[tuple[Value, Axes], Slot] = {}
         self._written: list[Slot] = []
         self._overwritten: list[tuple[Slot, Slot]] = []
@@ -62,7 +63,7 @@ class Call:
 
     def read(self, value: Value, port: Port) -> Stored:
         if (known := literal(port.array)) is not None:
-            shape = self._rows.shape_in_a_thread(value)
+            shape = self._rows.shape_in_a_row(value)
             return Stored(self._thread.code.literal(known, known.dtype), shape, (0,) * len(shape))
         slot = self._slot(value, port, Space.OPERAND)
         return self._share(value, port, self._read.setdefault((port.array, slot.split), slot))
@@ -78,6 +79,12 @@ class Call:
         self._overwritten.append((operand, result))
         share = self._share(last, Port.plain(last), result)
         return [share if in_place else self._share(first, Port.plain(old), operand), share]
+
+    def write_failures(self) -> Stored:
+        """A flag for each thread."""
+        memory = Memory(Space.RESULT, BOOL, self._rows.threads)
+        self._failures[memory] = Buffer(BOOL, (memory.size,))
+        return Stored(memory, (), (), Offset().plus(self._thread.number, 1))
 
     def _slot(self, value: Value, port: Port, space: Space) -> Slot:
         """The parts of a sum lie along further axes."""
@@ -105,24 +112,31 @@ class Call:
         for axis, stride in zip(axes, (*strides, *of_the_buffer[rank:]), strict=True):
             offset = offset.plus(self._thread.position_on(axis), stride) if axis else offset
         ownership = () if slot.memory.space is Space.OPERAND else self._thread.ownership_of(value)
-        return Stored(slot.memory, rows.shape_in_a_thread(value), strides, offset, ownership)
+        return Stored(slot.memory, rows.shape_in_a_row(value), strides, offset, ownership)
 
     def kernel(self, code: Program) -> launch.Kernel:
-        buffers = self._shard_numbers | {x.memory: x.buffer for x in self.operands + self.results}
+        buffers = self._shard_numbers | self._failures
+        buffers |= {x.memory: x.buffer for x in self.operands + self.results}
         fields = {memory: _pointer(i, memory, buffers[memory]) for i, memory in enumerate(buffers)}
         argument = records.encode(list(fields.values()))
-        # Blocks of one warp spread few rows over the whole GPU.
-        block_size = _WARP if self._rows.threads <= 2 * cost.LANES else _LARGE_BLOCK
+        block_size = _block_size(code, self._rows.threads)
         shared = [*self._shard_numbers.values(), *_buffers(list(self._read.values()))]
         return launch.Kernel(
             source.write(code, fields, block_size),
             block_size,
             len(argument.words),
             [launch.Launch(math.ceil(self._rows.threads / block_size), argument)],
-            launch.Buffers(shared, _buffers(self._written)),
+            launch.Buffers(shared, [*self._failures.values(), *_buffers(self._written)]),
             [launch.Buffers([old.buffer], [new.buffer]) for old, new in self._overwritten],
             {old.buffer: new.buffer for old, new in self._overwritten},
         )
+
+
+def _block_size(code: Program, threads: int) -> int:
+    """Blocks of one warp spread few rows over the whole GPU."""
+    has_room = code.shared_bytes * _LARGE_BLOCK / code.team <= cost.MOST_SHARED_BYTES / 2
+    is_large = threads > 2 * cost.LANES and has_room and code.team <= cost.WARP
+    return _LARGE_BLOCK if is_large else max(cost.WARP, code.team)
 
 
 def _buffers(slots: Sequence[Slot]) -> list[Buffer]:

@@ -1,5 +1,6 @@
 """What a loop takes as one kernel and under XLA, at the prices in `_core/cost.py`."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
 
@@ -9,6 +10,8 @@ from jax_cwise._compiler.loops import program
 from jax_cwise._compiler.loops.grid import Rows
 from jax_cwise._compiler.loops.nest import Choice, Loop, Step
 from jax_cwise._compiler.loops.program import (
+    LANE,
+    Barrier,
     Block,
     Compute,
     Load,
@@ -32,13 +35,13 @@ def rough_size(steps: Iterable[Step], rows: Rows) -> int:
     def size(node: Node) -> int:
         is_a_sum = node.name in sums.RULES
         counted = node.outputs + node.inputs if is_a_sum else node.outputs
-        elements = max(math.prod(rows.shape_in_a_thread(x)) for x in counted)
-        return elements * _size_for_an_element(node)
+        elements = max(math.prod(rows.shape_in_a_row(x)) for x in counted)
+        return elements * size_for_an_element(node)
 
     return sum(size(step) for step in steps if isinstance(step, Node))
 
 
-def _size_for_an_element(node: Node) -> int:
+def size_for_an_element(node: Node) -> int:
     if node.name in moves.RULES or node.name in indexing.UPDATES:
         return 0
     return THREEFRY_SIZE if node.name in random.HASHING else node.rule.code_size
@@ -78,11 +81,11 @@ def _cycles_for_an_instruction(threads: int) -> float:
 
 
 def launches_of_xla(loop: Loop) -> int:
-    """A step has one for its counter, one for its state, and one for each sum."""
-    passes = _passes(loop.length)
-    rounds = math.ceil(passes / max(loop.node.eqn.params.get("unroll", 1), 1))
+    """A step has one for its counter, one for its state, and one for each sum and each draw."""
+    steps = passes(loop.length)
+    rounds = math.ceil(steps / max(loop.node.eqn.params.get("unroll", 1), 1))
     is_unrolled_whole = rounds == 1 or loop.node.eqn.params.get("unroll") == 0
-    return (1 if is_unrolled_whole else 2 * rounds) + passes * _launches_within(loop.steps)
+    return (1 if is_unrolled_whole else 2 * rounds) + steps * _launches_within(loop.steps)
 
 
 def _launches_within(steps: Sequence[Step]) -> int:
@@ -91,22 +94,38 @@ def _launches_within(steps: Sequence[Step]) -> int:
             return launches_of_xla(step)
         if isinstance(step, Choice):
             return 2 + min(_launches_within(branch.steps) for branch in step.branches)
-        return int(step.name in sums.RULES)
+        return int(step.name in sums.RULES or step.name in random.HASHING)
 
     return sum(map(launches, steps))
 
 
 def time_of_xla(loop: Loop, shards: int) -> float:
-    """At least. It counts matrix products as free, and no traffic but the state's and streams'."""
+    """At least. It counts the arithmetic of sums as free."""
     # A step may write just a part of these.
     updates = (x for x in loop.body if not isinstance(x, Node) or x.name in indexing.UPDATES)
     updated = {x for step in updates for x in step.outputs}
     state = sum(cost.round_trip(x.current.aval) for x in loop.carries if x.next not in updated)
     streams = sum(cost.round_trip(x.whole.aval) / 2 for x in (*loop.reads, *loop.writes))
-    traffic = (_passes(loop.length) * state + streams) / shards
+    in_memory = *loop.constants, *(x.current for x in loop.carries), *(x.item for x in loop.reads)
+    largest = max((cost.round_trip(x.aval) / 2 for x in in_memory), default=0)
+    traffic = (passes(loop.length) * state + streams + _reads_by_sums([loop], largest)) / shards
     work = max(traffic, _cycles_of_xla([loop], shards) / cost.CYCLES_PER_MICROSECOND)
     launches = launches_of_xla(loop)
     return max(launches * cost.XLA_LAUNCH_IN_A_LOOP, launches * cost.XLA_LAUNCH + work)
+
+
+def _reads_by_sums(steps: Sequence[Step], longest: float) -> float:
+    """An operand that is larger than any array of the loop's is likely computed as it is read."""
+
+    def time(step: Step) -> float:
+        if isinstance(step, Loop):
+            return passes(step.length) * _reads_by_sums(step.steps, longest)
+        if isinstance(step, Choice):
+            return min(_reads_by_sums(branch.steps, longest) for branch in step.branches)
+        operands = set(step.inputs) if step.name in sums.RULES else ()
+        return sum(min(cost.round_trip(x.aval) / 2, longest) for x in operands)
+
+    return sum(map(time, steps))
 
 
 def _cycles_of_xla(steps: Sequence[Step], shards: int) -> float:
@@ -114,16 +133,16 @@ def _cycles_of_xla(steps: Sequence[Step], shards: int) -> float:
 
     def cycles(step: Step) -> float:
         if isinstance(step, Loop):
-            return _passes(step.length) * _cycles_of_xla(step.steps, shards)
+            return passes(step.length) * _cycles_of_xla(step.steps, shards)
         if isinstance(step, Choice):
             return max(_cycles_of_xla(branch.steps, shards) for branch in step.branches)
-        threads = step.outputs[0].aval.size // shards
-        return _size_for_an_element(step) * _cycles_for_an_instruction(threads)
+        threads = (step.outputs or step.inputs)[0].aval.size // shards
+        return size_for_an_element(step) * _cycles_for_an_instruction(threads)
 
     return sum(map(cycles, steps))
 
 
-def _passes(length: int | None) -> int:
+def passes(length: int | None) -> int:
     return cost.PASSES_OF_A_WHILE_LOOP if length is None else length
 
 
@@ -133,9 +152,11 @@ def _passes(length: int | None) -> int:
 def time_of_kernel(code: Program) -> float:
     threads = code.thread.below or 1
     cycles = _in_a_run(size_of, code.body) * _cycles_for_an_instruction(threads)
-    if registers(code.body) > cost.REGISTERS_OF_A_THREAD:
-        cycles *= cost.SLOWDOWN_BY_SPILLS
-    traffic = _in_a_run(_bytes_moved_by, code.body) * threads / cost.BYTES_PER_MICROSECOND
+    crowding = max(registers(code.body) / cost.REGISTERS_OF_A_THREAD, 1)
+    cycles *= min(crowding**2, cost.SLOWDOWN_BY_SPILLS)
+    cycles += _in_a_run(_cycles_of_waiting, code.body) * max(threads / cost.RESIDENT_THREADS, 1)
+    moved = _in_a_run(functools.partial(_bytes_moved_by, team=code.team), code.body)
+    traffic = moved * threads / cost.BYTES_PER_MICROSECOND
     return cost.OUR_LAUNCH + max(cycles / cost.CYCLES_PER_MICROSECOND, traffic)
 
 
@@ -143,8 +164,9 @@ def _in_a_run(amount: Callable[[Statement], float], block: Block) -> float:
     def total(statement: Statement) -> float:
         match statement:
             case Repeat(counter=counter):
-                passes = _passes(counter.below if counter else None)
-                return passes * _in_a_run(amount, statement.body)
+                return passes(counter.below if counter else None) * _in_a_run(
+                    amount, statement.body
+                )
             case Switch():
                 return max(_in_a_run(amount, case.body) for case in statement.cases)
         return amount(statement)
@@ -152,16 +174,27 @@ def _in_a_run(amount: Callable[[Statement], float], block: Block) -> float:
     return sum(map(total, block))
 
 
-def _bytes_moved_by(statement: Statement) -> float:
+def _cycles_of_waiting(statement: Statement) -> float:
+    if isinstance(statement, Compute):
+        return cost.CYCLES_OF_A_SHUFFLE / 2 * (statement.primitive == "swap")  # Some overlap.
+    return cost.CYCLES_OF_A_HANDOVER / 2 * isinstance(statement, Barrier)
+
+
+def _bytes_moved_by(statement: Statement, team: int) -> float:
     """A cache merges the loads of threads that are not side by side, but not their stores."""
     if not isinstance(statement, Load | Store) or not statement.offset.terms:
         return 0
     size = statement.memory.dtype.itemsize
     if statement.memory.space is Space.LOCAL:
         return 0 if program.is_searched(statement.memory) else size
+    if statement.memory.space is Space.SHARED:
+        return 0
+    places = math.prod(x.below or 1 for x in statement.offset.indices if x.dtype == LANE)
+    threads = max(team / places, 1)  # Those that touch each element.
     if isinstance(statement, Load):
-        return size
-    return min(size * min(stride for _, stride in statement.offset.terms), cost.BYTES_OF_A_SECTOR)
+        return 0 if statement.memory.bytes <= cost.BYTES_NEAR_A_BLOCK else size / threads
+    apart = min(abs(stride) for _, stride in statement.offset.terms)
+    return min(size * apart, cost.BYTES_OF_A_SECTOR) / threads
 
 
 def size_of(statement: Statement) -> int:
@@ -170,7 +203,8 @@ def size_of(statement: Statement) -> int:
     if not isinstance(statement, Load | Store):
         return 0
     if program.is_searched(statement.memory):
-        return statement.memory.size if statement.offset.terms else 0
+        positions = math.prod(x.below or 1 for x in statement.offset.indices)
+        return min(positions, statement.memory.size) if statement.offset.terms else 0
     return 2
 
 

@@ -18,9 +18,9 @@ class Axis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rows:
-    """A thread has one position on each row axis, and all of a value's other axes.
+    """A row has one position on each row axis, and all of a value's other axes.
 
-    A value that is *summed* over a row axis has a part in each of its threads. They are added
+    A value that is *summed* over a row axis has a part in each of its rows. They are added
     after the loop.
     """
 
@@ -30,8 +30,9 @@ class Rows:
     dimensions: Sequence[Sequence[Axis]]
     shards: Mapping[Axis, int] = dataclasses.field(default_factory=dict)
     mesh_axes: Mapping[Axis, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    team: int = 1  # The threads that work on one row.
 
-    def shape_in_a_thread(self, value: Value) -> tuple[int, ...]:
+    def shape_in_a_row(self, value: Value) -> tuple[int, ...]:
         pairs = zip(self.axes[value], value.shape, strict=True)
         return tuple(1 if axis else int(size) for axis, size in pairs)
 
@@ -50,11 +51,15 @@ class Rows:
         return tuple(max(map(self.size_in_a_shard, axes)) for axes in self.dimensions)
 
     @property
-    def threads(self) -> int:
+    def count(self) -> int:
         return math.prod(self.grid)
 
-    def has_an_owner_in_every_thread(self, value: Value) -> bool:
-        return math.prod(map(self.size_in_a_shard, self.spanned_by(value))) == self.threads
+    @property
+    def threads(self) -> int:
+        return self.count * self.team
+
+    def has_an_owner_in_every_row(self, value: Value) -> bool:
+        return math.prod(map(self.size_in_a_shard, self.spanned_by(value))) == self.count
 
 
 def side_by_side(groups: Iterable[Iterable[Axis]]) -> list[list[Axis]]:

@@ -15,7 +15,7 @@ def carries_in_place(loop: Loop, rows: Rows) -> list[Carry]:
     """Those that stay in the memory of their result, since steps only index and update them."""
 
     def suits(carry: Carry) -> bool:
-        if math.prod(rows.shape_in_a_thread(carry.current)) <= cost.MOST_SEARCHED_ELEMENTS:
+        if math.prod(rows.shape_in_a_row(carry.current)) <= cost.MOST_CARRIED_ELEMENTS:
             return False
         if (
             rows.sums_of(carry.current)
@@ -25,13 +25,13 @@ def carries_in_place(loop: Loop, rows: Rows) -> list[Carry]:
         # Otherwise a thread could read what another is writing.
         readers = (step for step in nest.walk(loop) if nest.node_of(step).name in indexing.READS)
         is_read = any(step.inputs[0] in versions for step in readers)
-        return not is_read or rows.has_an_owner_in_every_thread(carry.current)
+        return not is_read or rows.has_an_owner_in_every_row(carry.current)
 
     return list(filter(suits, loop.carries))
 
 
 def _versions_in_a_loop(loop: Loop, carry: Carry, rows: Rows) -> list[Value] | None:
-    if loop.predicate and math.prod(rows.shape_in_a_thread(loop.predicate)) > 1:
+    if loop.predicate and math.prod(rows.shape_in_a_row(loop.predicate)) > 1:
         return None  # A thread's rows would stop one by one, by choosing among versions.
     if any(carry.current in step.inputs for step in loop.test):
         tested = _versions(loop.test, carry.current, rows)

@@ -10,19 +10,24 @@ from jax_cwise._compiler.loops import nest, program, rules
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
-from jax_cwise._compiler.loops.program import Declare, Program
+from jax_cwise._compiler.loops.program import Declare, Program, Space
 from jax_cwise._core import cost
 
 _FEWEST_MEANT_AS_ROWS = 32
+_TOO_MUCH_WORK = Obstacle.TOO_LARGE, Obstacle.TOO_MUCH_MEMORY, Obstacle.NO_GAIN
+
+
+def _equations_in(node: Node) -> int:
+    return 1 + sum(_equations_in(x) for body in node.bodies for x in body.graph.nodes)
+
+
+def most_instructions(loop: Node) -> int:
+    return cost.MOST_LOOP_INSTRUCTIONS + cost.INSTRUCTIONS_FOR_AN_EQUATION * _equations_in(loop)
 
 
 def check_length(loop: Node) -> None:
-    def equations(node: Node) -> int:
-        return 1 + sum(equations(x) for body in node.bodies for x in body.graph.nodes)
-
-    accesses = 2 * len(loop.inputs + loop.outputs)
-    if equations(loop) + accesses > cost.MOST_LOOP_INSTRUCTIONS:
-        raise Refusal(Obstacle.TOO_LARGE)
+    if _equations_in(loop) + 2 * len(loop.inputs + loop.outputs) > cost.MOST_LOOP_EQUATIONS:
+        raise Refusal(Obstacle.TOO_LONG)
 
 
 def check_equations(loop: Loop) -> None:
@@ -41,16 +46,17 @@ def check_equations(loop: Loop) -> None:
                 raise objection
 
 
-def check_size(loop: Loop, rows: Rows) -> None:
-    if loop_cost.rough_size(nest.walk(loop), rows) > cost.MOST_LOOP_INSTRUCTIONS:
-        raise Refusal(Obstacle.TOO_LARGE)
-
-
 def check_memory(loop: Loop, rows: Rows, code: Program) -> None:
     declared = (x.memory for x in program.walk(code.body) if isinstance(x, Declare))
-    indexed = sum(x.size * x.dtype.itemsize for x in declared if not program.is_searched(x))
-    if indexed > cost.MOST_BYTES_OF_A_THREAD:
-        raise Refusal(Obstacle.TOO_LARGE)
+    indexed = sum(
+        x.bytes for x in declared if x.space is Space.LOCAL and not program.is_searched(x)
+    )
+    teams_in_a_warp = math.ceil(cost.WARP / rows.team)
+    if (
+        indexed > cost.MOST_BYTES_OF_A_THREAD
+        or code.shared_bytes * teams_in_a_warp > cost.MOST_SHARED_BYTES
+    ):
+        raise Refusal(Obstacle.TOO_MUCH_MEMORY)
     in_parts = (
         cost.bytes_of(x.aval) * math.prod(map(rows.size_in_a_shard, rows.sums_of(x)))
         for x in loop.outputs
@@ -81,7 +87,7 @@ def blaming_what_mixes(loop: Loop, mixed: Mapping[Axis, Node]) -> Iterator[None]
         suspects = [
             axis for axis, node in mixed.items() if axis.size in sizes and node is not loop.node
         ]
-        if refusal.obstacle not in (Obstacle.TOO_LARGE, Obstacle.NO_GAIN) or not suspects:
+        if refusal.obstacle not in _TOO_MUCH_WORK or not suspects:
             raise
         longest = max(suspects, key=lambda axis: axis.size)
         raise Refusal(Obstacle.MIXES_ROWS, mixed[longest], longest.size) from None

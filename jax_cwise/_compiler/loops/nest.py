@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Union
 
 from jax_cwise._compiler.ir.graph import Node, Value
+from jax_cwise._compiler.ir.primitives import fail_if_p
 
 Step = Union[Node, "Loop", "Choice"]
 
@@ -124,6 +125,42 @@ def values_of(step: Step) -> list[Value]:
     """Those that it takes, gives and passes on."""
     passed = () if isinstance(step, Node) else (x for flow in step.flows for x in flow)
     return [*step.inputs, *step.outputs, *passed]
+
+
+def read_within(loop: Loop) -> set[Value]:
+    """The values that any step takes, or that a body or a branch gives."""
+    read = {x for step in walk(loop) for x in step.inputs}
+    for step in walk(loop):
+        if isinstance(step, Loop):
+            read.update(step.results_of_a_step)
+        elif isinstance(step, Choice):
+            read.update(x for branch in step.branches for x in branch.results)
+    return read
+
+
+def may_move(step: Step) -> bool:
+    """Nothing is known of a primitive without a name, which may be a callback."""
+    stays = "", "optimization_barrier", "rng_uniform"
+    return isinstance(step, Node) and not step.bodies and step.name not in stays
+
+
+def can_fail(step: Step) -> bool:
+    return any(node_of(x).name == fail_if_p.name for x in walk(step))
+
+
+def rewritten(loop: Loop, replacement: Callable[[Step], list[Step]]) -> Loop:
+    """With each step within it replaced, and then those within what replaced it."""
+
+    def each(steps: Sequence[Step]) -> list[Step]:
+        return [within(x) for step in steps for x in replacement(step)]
+
+    def within(step: Step) -> Step:
+        if isinstance(step, Choice):
+            branches = [x._replace(steps=each(x.steps)) for x in step.branches]
+            return dataclasses.replace(step, branches=branches)
+        return rewritten(step, replacement) if isinstance(step, Loop) else step
+
+    return dataclasses.replace(loop, body=each(loop.body), test=each(loop.test))
 
 
 def needed_for(results: Iterable[Value], steps: Sequence[Step]) -> list[Step]:

@@ -24,6 +24,8 @@ class Misuse(Exception):
 
 
 def axes_summed_by(node: Node, axes: AxesOfValues) -> frozenset[Axis]:
+    if rules.of(node).keeps_to_its_row:
+        return frozenset()
     labels = rules.of(node).labels(node)
     kept = {None, *(label for own in labels.results for label in own)}
     return frozenset(

@@ -16,6 +16,8 @@ from jax_cwise._compiler.ir.setting import Axes
 loop_p = Primitive("cwise_loop")
 loop_p.multiple_results = True
 
+REGION = "row work"  # The label of the body of a scan that `regions.py` has made.
+
 
 class Result(NamedTuple):
     split: Axes  # That of the kernel's array.
@@ -30,13 +32,21 @@ class LoopPlan:
     shard_numbers: Sequence[tuple[np.ndarray, Axes]]
     operands: Sequence[Axes]
     results: Sequence[Result]
+    # If the loop has checks, the kernel's first result says which rows failed one. The node's
+    # operands then end with those of the `loop`, and this has the positions of its results there.
+    on_failure: Sequence[int] | None
     # For `explain`.
     loop: Node
     rows: tuple[int, ...]
+    team: int
     state: int  # The numbers that a row carries.
     registers: int
     replaced: int  # The launches that XLA would have spent.
     microseconds: float
+
+    @property
+    def is_a_region(self) -> bool:
+        return self.loop.bodies[0].label == REGION
 
 
 class Obstacle(enum.Enum):
@@ -51,7 +61,10 @@ class Obstacle(enum.Enum):
     EMPTY = enum.auto()
     SYMBOLIC_SHAPE = enum.auto()
     MIXES_ROWS = enum.auto()
+    TOO_LONG = enum.auto()
     TOO_LARGE = enum.auto()
+    TOO_MUCH_MEMORY = enum.auto()
+    CHECKS_ON_A_MESH = enum.auto()
     TOO_MANY_PARTS = enum.auto()
     UNKNOWN_SHARDING = enum.auto()
     SPLITS_A_ROW = enum.auto()

@@ -1,8 +1,9 @@
 """What one thread does, in single numbers. Only a loop's carries ever change their values."""
 
+import collections
 import dataclasses
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from jax_cwise._core import cost
 
 POSITION = np.dtype(np.int64)
+LANE = np.dtype(np.int32)  # That of the indices that differ between the threads of a team.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +32,10 @@ class Offset(NamedTuple):
     constant: int = 0
     terms: tuple[tuple[Scalar, int], ...] = ()
 
-    def plus(self, index: int | Scalar, stride: int) -> "Offset":
+    def plus(self, index: "Index", stride: int) -> "Offset":
+        if isinstance(index, Offset):
+            scaled = [(x, own * stride) for x, own in index.terms if stride]
+            return Offset(self.constant + index.constant * stride, (*self.terms, *scaled))
         if not isinstance(index, Scalar):
             return Offset(self.constant + int(index) * stride, self.terms)
         return Offset(self.constant, (*self.terms, (index, stride))) if stride else self
@@ -40,11 +45,15 @@ class Offset(NamedTuple):
         return [index for index, _ in self.terms]
 
 
+Index = int | Scalar | Offset
+
+
 class Space(enum.Enum):
     OPERAND = enum.auto()  # Nothing writes it before the thread has done with it.
     RESULT = enum.auto()
     IN_PLACE = enum.auto()  # A result that starts as an operand, and holds a carry throughout.
     LOCAL = enum.auto()
+    SHARED = enum.auto()  # A team's own. Each element is written once, before any is read.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +61,10 @@ class Memory:
     space: Space
     dtype: np.dtype
     size: int
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 class Compute(NamedTuple):
@@ -77,6 +90,10 @@ class Store(NamedTuple):
 
 class Declare(NamedTuple):
     memory: Memory
+
+
+class Barrier(NamedTuple):
+    """Each thread of a team waits here for the others."""
 
 
 class Variable(NamedTuple):
@@ -110,13 +127,19 @@ class Switch(NamedTuple):
     cases: Sequence[Case]
 
 
-Statement = Compute | Load | Store | Declare | Repeat | ExitUnless | Switch
+Statement = Compute | Load | Store | Declare | Barrier | Repeat | ExitUnless | Switch
 Block = Sequence[Statement]
 
 
 class Program(NamedTuple):
     thread: Scalar  # Its number, which is below the number of threads.
     body: Block
+    team: int = 1
+    places: Mapping[Memory, int] = {}  # The first byte of each array in a team's shared memory.
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((start + x.bytes for x, start in self.places.items()), default=0)
 
 
 def is_searched(memory: Memory) -> bool:
@@ -128,6 +151,16 @@ def blocks_in(statement: Statement) -> list[Block]:
     if isinstance(statement, Switch):
         return [case.body for case in statement.cases]
     return [statement.body] if isinstance(statement, Repeat) else []
+
+
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    if isinstance(statement, Switch):
+        return statement._replace(cases=[x._replace(body=change(x.body)) for x in statement.cases])
+    return (
+        statement._replace(body=change(statement.body))
+        if isinstance(statement, Repeat)
+        else statement
+    )
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -153,6 +186,10 @@ def reads_of(statement: Statement) -> list[Scalar]:
         case Switch():
             return [statement.number, *(x for case in statement.cases for x in case.results)]
     return []
+
+
+def uses_in(block: Block) -> collections.Counter[Scalar]:
+    return collections.Counter(x for own in walk(block) for x in reads_of(own))
 
 
 def results_of(statement: Statement) -> list[Scalar]:

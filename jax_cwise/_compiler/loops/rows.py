@@ -4,18 +4,22 @@ import collections
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 
 from jax_cwise._compiler.ir.graph import Node, Value, reachable
-from jax_cwise._compiler.loops import cost, nest, parts, rules
+from jax_cwise._compiler.loops import cost, nest, parts, rules, sizes
 from jax_cwise._compiler.loops.grid import Axis, Rows, side_by_side
 from jax_cwise._compiler.loops.nest import Loop, Step
 
 Place = tuple[Value, int]  # One axis of one value.
 # A thread with little else to do sums so few itself, which leaves XLA nothing to add.
 _SHORT_SUM = 32
-_MOST_TO_TAKE_ON = 64  # A longer axis that could be a row axis always is.
+_MOST_TO_TAKE_ON = 64  # A longer axis that could be a row axis always is, unless a product sums it.
+_MOST_FOR_A_TEAM = 1024
 
 
-def find_rows(loop: Loop) -> tuple[Rows, Mapping[Axis, Node]]:
-    """With them, for each axis that is mixed, the first equation that does it."""
+def find_rows(loop: Loop, flags: Sequence[Value] = ()) -> tuple[Rows, Mapping[Axis, Node]]:
+    """With them, for each axis that is mixed, the first equation that does it.
+
+    The axes of the `flags` are row axes if they can be.
+    """
     steps = list(nest.walk(loop))
     axes = _axes_of_values(steps)
     mixed, summed = _uses_of(steps, axes)
@@ -29,17 +33,25 @@ def find_rows(loop: Loop) -> tuple[Rows, Mapping[Axis, Node]]:
             mixed |= {axis: summed[axis] for axis in misuse.axes}
             free -= misuse.axes
 
-    short_sums = {axis for axis in free if axis in summed and axis.size <= _SHORT_SUM}
+    optional = free.difference(*(axes.get(x, ()) for x in flags))
+    short_sums = {axis for axis in optional if axis in summed and axis.size <= _SHORT_SUM}
     if short_sums and cost.is_light(steps, fewer := _rows_along(free - short_sums, steps, axes)):
         rows, free = fewer, free - short_sums
 
     # Threads along a short axis all repeat the work that lacks it, which a busy GPU cannot afford.
-    for axis in sorted(free, key=lambda axis: (axis.size, axis.number)):
+    for axis in sorted(free & optional, key=lambda axis: (axis.size, axis.number)):
         if axis.size > _MOST_TO_TAKE_ON or not cost.may_gain_by_fewer_threads(steps, rows):
             break
         fewer = _rows_along(free - {axis}, steps, axes)
         if cost.is_much_quicker(steps, fewer, rows):
             rows, free = fewer, free - {axis}
+
+    # A network's last hidden layer is only summed, so each of its units could pass for a row.
+    for axis in sorted(free & optional & summed.keys(), key=lambda axis: (axis.size, axis.number)):
+        if axis.size <= _MOST_FOR_A_TEAM and summed[axis].name == "dot_general":
+            fewer = _rows_along(free - {axis}, steps, axes)
+            if sizes.least_cycles(loop, fewer) < 0.75 * sizes.least_cycles(loop, rows):
+                rows, free = fewer, free - {axis}
     return rows, mixed
 
 

@@ -7,6 +7,7 @@ from jax_cwise._compiler.cuda import records
 from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, literal_text
 from jax_cwise._compiler.loops import program, streams
 from jax_cwise._compiler.loops.program import (
+    Barrier,
     Block,
     Compute,
     Declare,
@@ -48,8 +49,13 @@ def write(code: Program, fields: Mapping[Memory, records.Field], block_size: int
         arrays=records.declare("Arrays", list(fields.values())),
         block_size=block_size,
         threads=code.thread.below,
-        body=_indented(writer.lines(code.body)),
+        body=_indented([*_team_of(code, block_size), *writer.lines(code.body)]),
     )
+
+
+def _team_of(code: Program, block_size: int) -> Iterator[str]:
+    if code.team > 1:
+        yield f"const Team<{code.team}, {block_size}, {code.shared_bytes}> team;"
 
 
 def _indented(lines: Iterable[str]) -> str:
@@ -76,17 +82,27 @@ class _Writer:
     def _defined(self, x: Scalar, value: str, qualifier: str = "const ") -> str:
         return f"{qualifier}{ALL_C_TYPES[x.dtype]} {self._name(x)} = {value};"
 
-    def _offset(self, offset: Offset) -> str:
+    def _offset(self, offset: Offset, memory: Memory) -> str:
+        long = "ll" * (memory.size >= 2**31)  # A lane's index has 32 bits.
         terms = [
-            self._name(x) + (f" * {stride}" if stride != 1 else "") for x, stride in offset.terms
+            self._name(x) + (f" * {stride}{long}" if stride != 1 or long else "")
+            for x, stride in offset.terms
         ]
         return " + ".join([*terms, str(offset.constant)] if offset.constant or not terms else terms)
 
     def _loaded(self, load: Load) -> str:
-        memory, offset = self._name(load.memory), self._offset(load.offset)
-        return (
-            f"{memory}.Get({offset})" if load.memory.space is Space.LOCAL else f"{memory}[{offset}]"
-        )
+        if program.is_searched(load.memory):
+            return f"{self._name(load.memory)}.Get{self._search(load.offset, load.memory)})"
+        return f"{self._name(load.memory)}[{self._offset(load.offset, load.memory)}]"
+
+    def _search(self, offset: Offset, memory: Memory) -> str:
+        """The positions that the offset may be, and which of them it is."""
+        match offset.terms:
+            case []:
+                return f"<{offset.constant}, 0, 1>(0"
+            case [(index, stride)]:
+                return f"<{offset.constant}, {stride}, {index.below}>({self._name(index)}"
+        return f"<0, 1, {memory.size}>({self._offset(offset, memory)}"
 
     def _lines_of(self, statement: Statement) -> Iterator[str]:
         match statement:
@@ -95,11 +111,11 @@ class _Writer:
             case Load(result):
                 yield self._defined(result, self._loaded(statement))
             case Store(value, memory, offset, conditions):
-                name, place, x = self._name(memory), self._offset(offset), self._name(value)
+                name, x = self._name(memory), self._name(value)
                 store = (
-                    f"{name}.Set({place}, {x});"
-                    if memory.space is Space.LOCAL
-                    else f"{name}[{place}] = {x};"
+                    f"{name}.Set{self._search(offset, memory)}, {x});"
+                    if program.is_searched(memory)
+                    else f"{name}[{self._offset(offset, memory)}] = {x};"
                 )
                 yield (
                     f"if ({' && '.join(map(self._name, conditions))}) {store}"
@@ -107,14 +123,23 @@ class _Writer:
                     else store
                 )
             case Declare(memory):
-                kind = "Searched" if program.is_searched(memory) else "Indexed"
-                yield f"{kind}<{ALL_C_TYPES[memory.dtype]}, {memory.size}> {self._name(memory)};"
+                yield self._declared(memory)
+            case Barrier():
+                yield "team.Wait();"
             case ExitUnless(predicate):
                 yield f"if (!{self._name(predicate)}) break;"
             case Repeat():
                 yield from self._loop(statement)
             case Switch():
                 yield from self._switch(statement)
+
+    def _declared(self, memory: Memory) -> str:
+        name, element = self._name(memory), ALL_C_TYPES[memory.dtype]
+        if memory.space is Space.SHARED:
+            return f"auto* const {name} = team.Array<{element}>({self._code.places[memory]});"
+        if program.is_searched(memory):
+            return f"Searched<{element}, {memory.size}> {name};"
+        return f"{element} {name}[{memory.size}];"
 
     def _loop(self, loop: Repeat) -> Iterator[str]:
         yield from (self._defined(x.current, self._name(x.first), "") for x in loop.variables)

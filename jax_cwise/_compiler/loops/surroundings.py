@@ -43,6 +43,14 @@ class Surroundings:
         arguments = dict(zip(graph.inputs, setting.arguments, strict=True))
         return cls(graph.makers, readers, arguments, {x: i for i, x in enumerate(graph.nodes)})
 
+    def before(self, loop: Node) -> list[Node]:
+        return list(self.positions)[: self.positions[loop]]
+
+    def with_a_node_before(self, node: Node) -> "Surroundings":
+        return dataclasses.replace(
+            self, makers={**self.makers, **dict.fromkeys(node.outputs, node)}
+        )
+
     def is_ready_for(self, loop: Node, array: Value) -> bool:
         return array not in self.makers or self.positions[self.makers[array]] < self.positions[loop]
 

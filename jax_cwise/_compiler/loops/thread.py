@@ -1,7 +1,7 @@
 """What rules write a thread's program with."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES
 from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.ir.graph import Value, is_a_default_key
 from jax_cwise._compiler.loops import arrays
-from jax_cwise._compiler.loops.arrays import Array, Held, Stored
+from jax_cwise._compiler.loops.arrays import Array, Held, Spread, Stored, View
 from jax_cwise._compiler.loops.builder import Builder
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
 from jax_cwise._compiler.loops.program import (
     POSITION,
     Declare,
+    Index,
     Memory,
     Offset,
     Scalar,
@@ -41,15 +42,18 @@ def dtype_of(value: Value) -> Any:
 
 
 class Thread:
-    def __init__(self, rows: Rows) -> None:
-        self.rows, self.code = rows, Builder()
+    """It has a row to itself. A `Team` shares one."""
+
+    def __init__(self, rows: Rows, most_instructions: int) -> None:
+        self.rows, self.code = rows, Builder(most_instructions)
         self.number = Scalar(POSITION, below=rows.threads)
+        self.failure: Stored | None = None  # In a loop with checks: whether the row has failed one.
         self.shard_numbers = {
             axis: Memory(Space.OPERAND, np.dtype("i4"), 1) for axis in rows.shards
         }
         self._coordinates = [
             self.code.compute(
-                f"Index({{0}}) / {step} % {size}", [self.number], POSITION, below=size
+                f"Index({{0}}) / {step * rows.team} % {size}", [self.number], POSITION, below=size
             )
             for size, step in zip(rows.grid, arrays.contiguous_strides(rows.grid), strict=True)
         ]
@@ -73,15 +77,22 @@ class Thread:
         size = self.rows.size_in_a_shard(axis)
         return self.code.compute(f"{{0}} * {size}ll + {{1}}", [shard, own], POSITION)
 
-    def index_in(self, value: Value, index: Sequence[int]) -> list[Scalar]:
+    def index_in(self, value: Value, index: Sequence[Index]) -> list[Scalar]:
         """Where an element of the thread's share is in the whole value."""
         return [
-            self.position_in_the_whole(axis) if axis else self.code.literal(position, POSITION)
+            self.position_in_the_whole(axis) if axis else self.number_of(position)
             for axis, position in zip(self.rows.axes[value], index, strict=True)
         ]
 
+    def number_of(self, index: Index) -> Scalar:
+        constant, terms = Offset().plus(index, 1)
+        if not terms:
+            return self.code.literal(constant, POSITION)
+        text = " + ".join([*(f"{{{i}}} * {x[1]}" for i, x in enumerate(terms)), str(constant)])
+        return self.code.compute(text, [x for x, _ in terms], terms[0][0].dtype)
+
     def ownership_of(self, value: Value) -> tuple[Scalar, ...]:
-        """What holds in just one of the threads that have the same share."""
+        """What holds in just one of the rows that have the same share."""
         spanned = self.rows.spanned_by(value)
         sizes = {self._coordinate_of[axis]: self.rows.size_in_a_shard(axis) for axis in spanned}
         return tuple(
@@ -129,18 +140,51 @@ class Thread:
             return index
         return self.code.compute(f"Clamped({{0}}, {last})", [index], POSITION, 2, below=last + 1)
 
-    # ---- Memory ----
+    def is_within(self, index: Scalar, last: int) -> Scalar:
+        return self.code.compute(f"Index({{0}}) <= {last}", [index], BOOL)
+
+    # ---- Registers ----
 
     def held(self, array: Array) -> Held:
+        assert not isinstance(array, Spread)
         self.code.make_room(math.prod(array.shape))
         if not isinstance(array, Stored):
             return array
-        if isinstance(memory := array.memory, Scalar):
-            return np.full(array.shape, memory)
         may_lift = math.prod(array.shape) <= cost.MOST_LIFTED_ELEMENTS
-        return arrays.filled(
-            array.shape, lambda i: self.code.load(memory, array.offset_of(i), may_lift)
-        )
+        return arrays.filled(array.shape, lambda i: self.read(array, i, may_lift))
+
+    def own(self, array: Array) -> list[Scalar]:
+        """The elements that this thread works on."""
+        return list(self.held(array).flat)
+
+    def count_of_own(self, shape: Sequence[int]) -> int:
+        return math.prod(shape)
+
+    def from_own(self, shape: tuple[int, ...], own: Iterable[Scalar]) -> Array:
+        return np.array(list(own), object).reshape(shape)
+
+    def in_registers(self, array: Array) -> Array:
+        return self.from_own(array.shape, self.own(array))
+
+    def viewed(self, array: Array, view: View, shape: tuple[int, ...]) -> Array:
+        assert not isinstance(array, Spread)
+        return arrays.viewed(array, view, shape)
+
+    def filled(self, shape: tuple[int, ...], element: Callable[[Sequence[Index]], Scalar]) -> Array:
+        self.code.make_room(math.prod(shape))
+        return arrays.filled(shape, element)
+
+    def mapped(self, function: Callable[..., Scalar], *operands: Array) -> Array:
+        """The operands have one rank, or are scalars."""
+        self.code.make_room(math.prod(np.broadcast_shapes(*(x.shape for x in operands))))
+        return arrays.mapped(function, *map(self.held, operands))
+
+    # ---- Memory ----
+
+    def read(self, array: Stored, index: Sequence[Index], may_lift: bool = False) -> Scalar:
+        if isinstance(array.memory, Scalar):
+            return array.memory
+        return self.code.load(array.memory, array.offset_of(index), may_lift)
 
     def local(self, shape: tuple[int, ...], dtype: np.dtype) -> Stored:
         memory = Memory(Space.LOCAL, dtype, math.prod(shape))
@@ -148,9 +192,8 @@ class Thread:
         return Stored(memory, shape, arrays.contiguous_strides(shape))
 
     def copied(self, array: Array) -> Stored:
-        elements = self.held(array)
-        copy = self.local(array.shape, elements.flat[0].dtype)
-        self.write(copy, elements)
+        copy = self.local(array.shape, arrays.dtype_in(array))
+        self.write(copy, array)
         return copy
 
     def stored(self, array: Array) -> Stored:
@@ -164,3 +207,6 @@ class Thread:
         conditions = (*target.ownership, *conditions)
         for index, x in np.ndenumerate(self.held(array)):
             self.code.add(Store(x, target.memory, target.offset_of(index), conditions))
+
+    def wait_for_the_team(self) -> None:
+        pass

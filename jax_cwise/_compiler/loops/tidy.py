@@ -11,11 +11,14 @@ from jax_cwise._compiler.loops.program import (
     Block,
     Case,
     Compute,
+    Declare,
     ExitUnless,
     Load,
+    Memory,
     Program,
     Repeat,
     Scalar,
+    Space,
     Statement,
     Store,
     Switch,
@@ -32,18 +35,24 @@ _FUSED = {
 
 def tidy(code: Program) -> Program:
     body = _without_dead_work(code.body)
-    uses = collections.Counter(x for own in program.walk(body) for x in program.reads_of(own))
-    return code._replace(body=_without_dead_work(_contracted(body, uses)))
+    return code._replace(body=_without_dead_work(_contracted(body, program.uses_in(body))))
 
 
 def _without_dead_work(body: Block) -> Block:
-    roots: list[Scalar] = []
-    sources: dict[Scalar, list[Scalar]] = collections.defaultdict(list)
+    roots: list[Scalar | Memory] = []
+    sources: dict[Scalar | Memory, list[Scalar | Memory]] = collections.defaultdict(list)
     for statement in program.walk(body):
-        if isinstance(statement, Store | ExitUnless):
-            roots += program.reads_of(statement)
-        elif isinstance(statement, Compute | Load):
-            sources[statement.result] = program.reads_of(statement)
+        if isinstance(statement, ExitUnless):
+            roots.append(statement.predicate)
+        elif isinstance(statement, Store):
+            sources[statement.memory] += program.reads_of(statement)
+            roots += [statement.memory] * (
+                statement.memory.space not in (Space.LOCAL, Space.SHARED)
+            )
+        elif isinstance(statement, Load):
+            sources[statement.result] = [statement.memory, *statement.offset.indices]
+        elif isinstance(statement, Compute):
+            sources[statement.result] = [*statement.operands]
         elif isinstance(statement, Repeat):
             for first, current, following, last in statement.variables:
                 sources[current], sources[last] = [first, following], [current]
@@ -54,7 +63,7 @@ def _without_dead_work(body: Block) -> Block:
     return _keeping(set(reachable(roots, sources.__getitem__)), body)
 
 
-def _keeping(live: Set[Scalar], block: Block) -> Block:
+def _keeping(live: Set[Scalar | Memory], block: Block) -> Block:
     def trimmed(statement: Statement) -> Statement:
         if isinstance(statement, Repeat):
             variables = [x for x in statement.variables if x.current in live]
@@ -67,7 +76,12 @@ def _keeping(live: Set[Scalar], block: Block) -> Block:
             return Switch([statement.results[i] for i in kept], statement.number, cases)
         return statement
 
-    return [trimmed(x) for x in block if not isinstance(x, Compute | Load) or x.result in live]
+    def is_needed(statement: Statement) -> bool:
+        if isinstance(statement, Store | Declare):
+            return statement.memory in live
+        return not isinstance(statement, Compute | Load) or statement.result in live
+
+    return [trimmed(x) for x in block if is_needed(x)]
 
 
 def _contracted(block: Block, uses: Mapping[Scalar, int]) -> Block:
@@ -80,13 +94,9 @@ def _contracted(block: Block, uses: Mapping[Scalar, int]) -> Block:
     }
 
     def contracted(statement: Statement) -> Statement:
-        if isinstance(statement, Repeat):
-            return statement._replace(body=_contracted(statement.body, uses))
-        if isinstance(statement, Switch):
-            cases = [case._replace(body=_contracted(case.body, uses)) for case in statement.cases]
-            return statement._replace(cases=cases)
-        for position, x in enumerate(statement.operands) if isinstance(statement, Compute) else ():
-            assert isinstance(statement, Compute)
+        if not isinstance(statement, Compute):
+            return program.with_blocks(statement, lambda inner: _contracted(inner, uses))
+        for position, x in enumerate(statement.operands):
             if x in products and (
                 text := _FUSED.get((statement.primitive.removesuffix("_any"), position))
             ):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Node, Value
-from jax_cwise._compiler.loops import arrays, rules
+from jax_cwise._compiler.loops import arrays, rules, together
 from jax_cwise._compiler.loops.arrays import Array, Held, Stored
 from jax_cwise._compiler.loops.nest import Carry, Choice, Loop, Step
 from jax_cwise._compiler.loops.plan import Refusal
@@ -26,12 +26,21 @@ from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
 
 
 def unroll(
-    thread: Thread, loop: Loop, operands: Mapping[Value, Stored], results: Mapping[Value, Stored]
+    thread: Thread,
+    loop: Loop,
+    operands: Mapping[Value, Stored],
+    results: Mapping[Value, Stored],
+    failures: Stored | None,
 ) -> None:
+    if failures is not None:
+        thread.failure = thread.copied(thread.from_own((), [thread.code.literal(False, BOOL)]))
     unroller = _Unroller(thread, dict(operands), dict(results))
     unroller.run([loop])
+    thread.wait_for_the_team()  # A result may take the place of what another thread still reads.
     for value, target in results.items():
         thread.write(target, unroller.shares[value])
+    if failures is not None and thread.failure is not None:
+        Thread.write(thread, failures, thread.failure)
 
 
 @dataclasses.dataclass
@@ -51,8 +60,8 @@ class _Unroller:
 
     def _define(self, values: Iterable[Value], shares: Iterable[Array]) -> None:
         for value, share in zip(values, shares, strict=True):
-            dtype = share.memory.dtype if isinstance(share, Stored) else share.flat[0].dtype
-            wanted = self.thread.rows.shape_in_a_thread(value), dtype_of(value)
+            dtype = arrays.dtype_in(share)
+            wanted = self.thread.rows.shape_in_a_row(value), dtype_of(value)
             faults.require((share.shape, dtype) == wanted, f"a row's share of {value.aval} fits it")
             self.shares[value] = share
 
@@ -65,7 +74,7 @@ class _Unroller:
         positions = map(thread.position_in_the_whole, lacking)
         is_first = [thread.code.compute("{0} == 0", [x], BOOL) for x in positions]
         zero = thread.code.literal(0, dtype_of(term))
-        return arrays.mapped(lambda x: thread.where(is_first, x, zero), thread.held(share))
+        return thread.mapped(lambda x: thread.where(is_first, x, zero), share)
 
     def _run_node(self, node: Node) -> None:
         rule = rules.of(node)
@@ -75,20 +84,23 @@ class _Unroller:
                 self._as_a_term_of(node.outputs[0], x) if i in terms else self.shares[x]
                 for i, x in enumerate(node.inputs)
             ]
-            results = rule.run(self.thread, node, *operands)
+            results = together.way_to_run(self.thread, node)(self.thread, node, *operands)
         except Refusal as refusal:
             raise dataclasses.replace(refusal, node=node) from None
         self._define(node.outputs, results if isinstance(results, list) else [results])
 
-    def _fresh(self, value: Value) -> Held:
-        shape = self.thread.rows.shape_in_a_thread(value)
-        self.thread.code.make_room(int(np.prod(shape)))
-        return arrays.filled(shape, lambda _: Scalar(dtype_of(value)))
+    def _fresh(self, value: Value) -> Array:
+        shape = self.thread.rows.shape_in_a_row(value)
+        self.thread.code.make_room(count := self.thread.count_of_own(shape))
+        return self.thread.from_own(shape, (Scalar(dtype_of(value)) for _ in range(count)))
+
+    def _flat(self, shares: Iterable[Array]) -> list[Scalar]:
+        return [x for share in shares for x in self.thread.own(share)]
 
     def _scalars_for(self, pairs: Iterable[tuple[Value, Value]]) -> list[Scalar]:
         """The elements of each source, as its target takes them."""
         shares = (self._as_a_term_of(target, source) for source, target in pairs)
-        return _flat(map(self.thread.held, shares))
+        return self._flat(shares)
 
     def _run_loop(self, loop: Loop) -> None:
         thread, code = self.thread, self.thread.code
@@ -103,7 +115,7 @@ class _Unroller:
         targets = [self._destination_of(x.whole) for x in loop.writes]
 
         counter = Scalar(POSITION, below=loop.length)
-        with code.block(is_a_loop=True, given=[counter, *_flat(currents)]) as body:
+        with code.block(is_a_loop=True, given=[counter, *self._flat(currents)]) as body:
             goes_on = self._test(loop)
             self._define((x.item for x in loop.reads), (x.item(counter) for x in sources))
             items = [target.item(counter) for target in targets]
@@ -111,9 +123,9 @@ class _Unroller:
             self.run(loop.body)
             for stream, item in zip(loop.writes, items, strict=True):
                 thread.write(item, self.shares[stream.item])
-            nexts = _flat(self._next_of(carry, goes_on) for carry in held)
+            nexts = self._flat(self._next_of(carry, goes_on) for carry in held)
 
-        variables = list(map(Variable, firsts, _flat(currents), nexts, _flat(lasts)))
+        variables = list(map(Variable, firsts, self._flat(currents), nexts, self._flat(lasts)))
         is_a_scan, reverse = loop.length is not None, loop.node.eqn.params.get("reverse", False)
         code.add(Repeat(variables, body, counter if is_a_scan else None, reverse))
         self._define((x.last for x in held), lasts)
@@ -126,19 +138,25 @@ class _Unroller:
         self.run(loop.test)
         goes_on = self.thread.held(self.shares[loop.predicate])
         either = functools.partial(self.thread.apply, "or")
-        self.thread.code.add(ExitUnless(functools.reduce(either, goes_on.flat)))
+        has_work = functools.reduce(either, goes_on.flat)
+        if self.thread.failure is not None:  # The check may be all that would end the loop.
+            is_sound = self.thread.apply("not", self.thread.read(self.thread.failure, ()))
+            has_work = self.thread.apply("and", has_work, is_sound)
+        self.thread.code.add(ExitUnless(has_work))
         return goes_on if goes_on.size > 1 else None
 
-    def _next_of(self, carry: Carry, goes_on: Held | None) -> Held:
-        new = self.thread.held(self._as_a_term_of(carry.current, carry.next))
+    def _next_of(self, carry: Carry, goes_on: Held | None) -> Array:
+        new = self._as_a_term_of(carry.current, carry.next)
         if goes_on is None:
             return new
-        flags = goes_on.reshape(goes_on.shape + (1,) * (new.ndim - goes_on.ndim))
+        flags = goes_on.reshape(goes_on.shape + (1,) * (len(new.shape) - goes_on.ndim))
         old = self.shares[carry.current]
-        return arrays.mapped(lambda flag, *pair: self.thread.where([flag], *pair), flags, new, old)
+        return self.thread.mapped(
+            lambda flag, *pair: self.thread.where([flag], *pair), flags, new, old
+        )
 
     def _destination_of(self, stream: Value) -> Stored:
-        shape = self.thread.rows.shape_in_a_thread(stream)
+        shape = self.thread.rows.shape_in_a_row(stream)
         return self.destinations.get(stream) or self.thread.local(shape, dtype_of(stream))
 
     def _aim_inner_streams(self, loop: Loop, items: Sequence[Stored]) -> None:
@@ -170,9 +188,5 @@ class _Unroller:
                 cases.append(Case(body, self._scalars_for(x for x in pairs if x[1] in held)))
         outputs = list(map(self._fresh, held))
         number = self.thread.held(self.shares[choice.index]).item()
-        self.thread.code.add(Switch(_flat(outputs), number, cases))
+        self.thread.code.add(Switch(self._flat(outputs), number, cases))
         self._define(held, outputs)
-
-
-def _flat(shares: Iterable[Held]) -> list[Scalar]:
-    return [x for share in shares for x in share.flat]

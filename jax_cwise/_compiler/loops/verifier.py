@@ -11,6 +11,7 @@ from jax_cwise._compiler.loops.arrays import Stored
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.program import (
+    LANE,
     Block,
     Declare,
     Load,
@@ -57,9 +58,15 @@ def check_rows(loop: Loop, rows: Rows) -> None:
 def check_program(code: Program, results: Iterable[Stored]) -> None:
     _check_block(code.body, {code.thread})
     written = _stores_in(code.body)
+    declared = (x.memory for x in program.walk(code.body) if isinstance(x, Declare))
+    for memory in (x for x in declared if x.space is Space.SHARED):
+        require(written[memory] >= memory.size, "a team writes all of each array that it shares")
     for share in results:
         if isinstance(share.memory, Memory) and share.memory.space is Space.RESULT:
-            require(written[share.memory] == math.prod(share.shape), "each result is written once")
+            count, size = written[share.memory], math.prod(share.shape)
+            require(
+                count == size or (count > size and code.team > 1), "each result is written once"
+            )
 
 
 def _check_block(block: Block, outside: Set[Scalar | Memory]) -> set[Scalar | Memory]:
@@ -101,23 +108,26 @@ def _check_known(reads: list[Scalar], known: Set[Scalar | Memory]) -> None:
 def _check_access(access: Load | Store, known: Set[Scalar | Memory]) -> None:
     x, memory, offset = access[:3]
     require(x.dtype == memory.dtype, "memory holds one dtype")
-    require(memory.space is not Space.LOCAL or memory in known, "a thread's arrays are declared")
+    require(
+        memory.space not in (Space.LOCAL, Space.SHARED) or memory in known,
+        "a row's arrays are declared",
+    )
     forbidden = Space.RESULT if isinstance(access, Load) else Space.OPERAND
     require(memory.space is not forbidden, "operands are only read, and results only written")
-    require(
-        all(index.below and stride > 0 for index, stride in offset.terms), "every index has bounds"
-    )
-    last = offset.constant + sum(
-        ((index.below or 1) - 1) * stride for index, stride in offset.terms
-    )
-    require(0 <= offset.constant <= last < memory.size, "every access is in bounds")
+    require(all(index.below for index in offset.indices), "every index has bounds")
+    reaches = [((index.below or 1) - 1) * stride for index, stride in offset.terms]
+    first = offset.constant + sum(x for x in reaches if x < 0)
+    require(0 <= first < memory.size - sum(map(abs, reaches)), "every access is in bounds")
 
 
 def _stores_in(block: Block) -> collections.Counter[Memory]:
-    counts = collections.Counter(x.memory for x in block if isinstance(x, Store))
-    for loop in block:
-        if isinstance(loop, Repeat) and loop.counter and loop.counter.below:
-            counts.update(
-                {x: count * loop.counter.below for x, count in _stores_in(loop.body).items()}
-            )
+    """The elements that a row may write, with a while_loop's and each branch's counted once."""
+    counts = collections.Counter[Memory]()
+    for x in block:
+        if isinstance(x, Store):
+            lanes = {index for index in x.offset.indices if index.dtype == LANE}
+            counts[x.memory] += math.prod(index.below or 1 for index in lanes)
+        steps = x.counter.below or 1 if isinstance(x, Repeat) and x.counter else 1
+        for inner in program.blocks_in(x):
+            counts.update({memory: count * steps for memory, count in _stores_in(inner).items()})
     return counts

@@ -30,7 +30,7 @@ def test_a_kernel_has_its_leaves_its_line_and_the_launches_saved():
 @pytest.mark.kernels
 @pytest.mark.parametrize("implementation", [None, "cuda", "xla"])
 @pytest.mark.parametrize("f", [training.step, training.steps])
-def test_it_lists_the_kernels_that_lowering_makes(f, implementation):
+def test_it_lists_the_kernels_that_lowering_makes(f, implementation, loops_stay_with_xla):
     jitted = cwise.jit(f, implementation=implementation)
     lowered = jitted.trace(*ARGS).lower(lowering_platforms=("cuda",)).as_text()
     report = jitted.explain(*ARGS)

@@ -8,20 +8,11 @@ import numpy as np
 import pytest
 from helpers import COMPLEX, FLOATS, INTEGERS, assert_bits, random
 from jax import lax
-from loop_helpers import ROWS, check, integers, normal
+from loop_helpers import ROWS, at_each_step, check, integers, normal
 
 import jax_cwise as cwise
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernels_for_short_loops")]
-
-
-def at_each_step(*functions):
-    """A loop whose `ys` are the functions' results for each row of each of the `xs`."""
-
-    def f(*xs):
-        return lax.map(lambda items: [jax.vmap(own)(*items) for own in functions], xs)
-
-    return f
 
 
 def test_moves():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from helpers import cuda_text, kernels_in
 from jax import lax
-from loop_helpers import loops_in
+from loop_helpers import loops_in, teams_of
 
 import jax_cwise as cwise
 from jax_cwise._compiler.loops import arrays, parts, rows
@@ -59,7 +59,7 @@ def too_long(x):
         (lambda x: x.at[0].apply(jnp.sin), "f4", "kernels have no scatter with this update_jaxpr"),
         (jnp.sin, "c8", "kernels have no sin for dtype complex64"),
         (lambda x: x + x, "float8_e4m3fn", "kernels have no add for dtype float8_e4m3fn"),
-        (too_long, "f4", "one row takes more than 3000 instructions"),
+        (too_long, "f4", "a row takes each of its threads more than"),
     ],
 )
 def test_explain_names_what_keeps_a_loop_with_xla(step, dtype, words):
@@ -74,10 +74,11 @@ def test_a_loop_that_would_not_gain_gets_a_kernel_only_by_force():
     assert not loops_in(cwise.jit(smooth, implementation="xla").explain(array(500, 64)))
 
 
-def test_one_thread_is_not_given_what_the_whole_gpu_does_sooner():
+def test_one_team_is_not_given_what_the_whole_gpu_does_sooner():
     f = repeated(lambda x: jnp.sin(x + x[::-1]))
     assert loops_in(cwise.jit(f).explain(array(4))) == [(1,)]
-    assert "rev mixes the 120 positions" in cwise.jit(f).explain(array(120))
+    assert re.search(r"1 row, in \d+ threads", cwise.jit(f).explain(array(120)))
+    assert "rev mixes the 9000 positions" in cwise.jit(f).explain(array(9000))
 
 
 def test_a_short_axis_is_no_row_axis_if_its_threads_would_repeat_the_work():
@@ -101,6 +102,7 @@ def test_parts_of_sums_take_bounded_memory():
     assert "more than 64 MB in parts" in cwise.jit(f).explain(array(100_000))
 
 
+@teams_of(1)
 def test_source_does_not_grow_with_steps_or_rows():
     def gradient(xs):
         return jax.grad(lambda xs: lax.map(lambda own: jnp.sin(smooth(own)), xs).sum())(xs)

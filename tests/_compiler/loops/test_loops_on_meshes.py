@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from loop_helpers import assert_agree, loops_in, normal
+from loop_helpers import assert_agree, loops_in, normal, teams_of
 from meshes import KINDS, collectives, make_mesh, put
 
 import jax_cwise as cwise
@@ -102,3 +102,26 @@ def test_a_row_that_spans_devices_stays_with_xla():
         return lax.fori_loop(0, 3, lambda _, x: x + x[::-1] / 2, x)
 
     assert "not split evenly along its rows" in check(f, "auto", (P("a"),), normal(8), rows=[])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_teams_that_solve_until_no_row_is_active(kind):
+    def f(matrices, x):
+        def is_active(x):
+            return jnp.abs(x).max(1) > 0.01
+
+        def step(x):
+            solved = jnp.linalg.solve(matrices, x[..., None])[..., 0]
+            return jnp.where(is_active(x)[:, None], solved, x)
+
+        return lax.while_loop(lambda x: is_active(x).any(), step, x)
+
+    def solving(matrices, x):
+        return jax.vmap(
+            lambda a, x: lax.fori_loop(0, 3, lambda _, x: jnp.linalg.solve(a + x, x), x)
+        )(matrices, x)
+
+    args = normal(40, 4, 4) + 9 * jnp.eye(4), normal(40, 4)
+    with teams_of(8):
+        for function in f, solving:
+            check(function, kind, (P("a"), P("a")), *args, rows=[(10,)])

@@ -87,7 +87,7 @@ def test_two_row_axes_that_are_summed_apart():
     check(f, integers(ROWS, 34), rows=[(ROWS, 34)])
 
 
-MANY = 3000
+MANY = 300_000
 NEAR_MISSES = {
     "a mean that rows read": ("reduce_sum", lambda x, total: (x - x.sum() // MANY, total)),
     "an accumulator that rows read": ("reduce_sum", lambda x, total: (x + total, total + x.sum())),

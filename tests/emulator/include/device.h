@@ -17,8 +17,8 @@ struct Position {
 extern Position thread, block;
 
 void SyncBlock();
-// Waits for the whole warp, and returns the value that each of its 32 threads gave.
-const unsigned long long* ExchangeInWarp(unsigned long long value);
+// Waits for the members, and returns the value that each of them gave, by its lane.
+const unsigned long long* ExchangeInWarp(unsigned members, unsigned long long value);
 void AwaitPreviousKernel();
 
 template <class To, class From>
@@ -46,15 +46,16 @@ namespace cwise {
 static const emulator::Position &threadIdx = emulator::thread, &blockIdx = emulator::block;
 
 inline void __syncthreads() { emulator::SyncBlock(); }
+inline void __syncwarp(unsigned members) { emulator::ExchangeInWarp(members, 0); }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, unsigned distance) {
-  const auto* values = emulator::ExchangeInWarp(emulator::Bits<unsigned long long>(value));
+T __shfl_xor_sync(unsigned members, T value, unsigned distance) {
+  const auto* values = emulator::ExchangeInWarp(members, emulator::Bits<unsigned long long>(value));
   return emulator::Bits<T>(values[threadIdx.x % 32 ^ distance]);
 }
 
-inline unsigned __ballot_sync(unsigned, bool vote) {
-  const auto* votes = emulator::ExchangeInWarp(vote);
+inline unsigned __ballot_sync(unsigned members, bool vote) {
+  const auto* votes = emulator::ExchangeInWarp(members, vote);
   unsigned ballot = 0;
   for (int lane = 0; lane < 32; ++lane) ballot |= votes[lane] << lane;
   return ballot;

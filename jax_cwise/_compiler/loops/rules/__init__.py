@@ -3,12 +3,12 @@
 from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
-from jax_cwise._compiler.loops.rules import elementwise, indexing, moves, random, sums
+from jax_cwise._compiler.loops.rules import elementwise, flags, indexing, moves, random, sums
 from jax_cwise._compiler.loops.rules.rule import Rule
 from jax_cwise._compiler.loops.thread import dtype_of
 from jax_cwise._core import dtypes
 
-RULES = elementwise.RULES | moves.RULES | sums.RULES | indexing.RULES | random.RULES
+RULES = elementwise.RULES | moves.RULES | sums.RULES | indexing.RULES | random.RULES | flags.RULES
 _PLACEMENT = {"sharding", "out_sharding"}
 
 

@@ -1,27 +1,33 @@
 """The primitives that have an expression in `ir/primitives.py`."""
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.ir.graph import Node
-from jax_cwise._compiler.loops import arrays
 from jax_cwise._compiler.loops.arrays import Array
 from jax_cwise._compiler.loops.program import Scalar
 from jax_cwise._compiler.loops.rules.rule import Linearity, Rule, along, linear
-from jax_cwise._compiler.loops.thread import Thread, dtype_of
+from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
 
 
 def _run(thread: Thread, node: Node, *operands: Array) -> Array:
     params = {**node.eqn.params, "sharding": None}  # A cast may state one.
 
     def element(*scalars: Scalar) -> Scalar:
+        if node.name == "select_n" and len(scalars) == 3:
+            return _selected(thread, *scalars)
         return thread.apply(node.name, *scalars, dtype=dtype_of(node.outputs[0]), params=params)
 
-    thread.code.make_room(math.prod(thread.rows.shape_in_a_thread(node.outputs[0])))
-    return arrays.mapped(element, *map(thread.held, operands))
+    return thread.mapped(element, *operands)
+
+
+def _selected(thread: Thread, flag: Scalar, otherwise: Scalar, x: Scalar) -> Scalar:
+    """In the form that `branches.py` knows. `vmap` of a `cond` selects by integers, and in vain."""
+    if x is otherwise:
+        return x
+    flag = flag if flag.dtype == BOOL else thread.code.compute("{0} > 0", [flag], BOOL)
+    return thread.apply("select_n", flag, otherwise, x)
 
 
 def _linearity(node: Node) -> Linearity:

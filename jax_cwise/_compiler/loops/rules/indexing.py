@@ -6,21 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.loops import arrays
 from jax_cwise._compiler.loops.arrays import Array, Held, Stored
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
 from jax_cwise._compiler.loops.program import Scalar
 from jax_cwise._compiler.loops.rules.moves import resized_axes
 from jax_cwise._compiler.loops.rules.rule import Labels, Linearity, Rule, along, linear_in
-from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
+from jax_cwise._compiler.loops.thread import Thread, dtype_of
 
 _Mode = lax.GatherScatterMode
-_COMBINERS = {"scatter": "", **{f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}}
-READS, UPDATES = {"dynamic_slice", "gather"}, {"dynamic_update_slice", *_COMBINERS}
+COMBINERS = {"scatter": "", **{f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}}
+READS, UPDATES = {"dynamic_slice", "gather"}, {"dynamic_update_slice", *COMBINERS}
 
 
-def _start(thread: Thread, index: Scalar, last: int) -> int | Scalar:
+def start_of(thread: Thread, index: Scalar, last: int) -> int | Scalar:
     if index.literal is not None or last == 0:
         return 0 if index.literal is None else min(max(int(index.literal), 0), last)
     return thread.clamped(index, last)
@@ -30,7 +30,7 @@ def _window(
     thread: Thread, table: Stored, indices: Sequence[Array], shape: Sequence[int]
 ) -> Stored:
     limits = zip(indices, table.shape, shape, strict=True)
-    starts = [_start(thread, thread.held(i).item(), whole - part) for i, whole, part in limits]
+    starts = [start_of(thread, thread.held(i).item(), whole - part) for i, whole, part in limits]
     return table.window(starts, shape)
 
 
@@ -39,9 +39,9 @@ def _to_update(thread: Thread, x: Array) -> Stored:
 
 
 def _dynamic_slice(thread: Thread, node: Node, x: Array, *indices: Array) -> Array:
-    shape = thread.rows.shape_in_a_thread(node.outputs[0])
+    shape = thread.rows.shape_in_a_row(node.outputs[0])
     window = _window(thread, thread.stored(x), indices, shape)
-    return thread.held(window) if arrays.is_updated_in_place(x) else window
+    return thread.in_registers(window) if arrays.is_updated_in_place(x) else window
 
 
 def _partly_updated_axes(node: Node) -> list[int]:
@@ -55,7 +55,11 @@ def _dynamic_update(thread: Thread, _: Node, x: Array, update: Array, *indices: 
     return result
 
 
-class _Windows(NamedTuple):
+def all_windows_of(node: Node) -> Value:
+    return node.outputs[0] if node.name == "gather" else node.inputs[2]
+
+
+class Windows(NamedTuple):
     """What gathers and scatters have in common. `many` is the array of all the windows."""
 
     sizes: Sequence[int]  # Of a window, on each of the table's axes.
@@ -64,14 +68,28 @@ class _Windows(NamedTuple):
     offsets: dict[int, int]  # For axes of the table, those of `many` that run along a window.
 
     @classmethod
-    def of(cls, node: Node) -> "_Windows":
+    def of(cls, node: Node) -> "Windows":
+        if node.eqn.params["mode"] not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
+            raise Refusal(Obstacle.UNKNOWN_PARAMETER, node, "mode")
         numbers, rank = node.eqn.params["dimension_numbers"], len(node.inputs[0].shape)
         along_a_window, collapsed, indexed, in_the_table, in_the_indices = numbers
         spanned = [axis for axis in range(rank) if axis not in (*collapsed, *in_the_table)]
         offsets = dict(zip(spanned, along_a_window, strict=True))
-        many = (node.outputs[0] if node.name == "gather" else node.inputs[2]).shape
+        many = all_windows_of(node).shape
         sizes = [many[offsets[axis]] if axis in offsets else 1 for axis in range(rank)]
         return cls(sizes, indexed, dict(zip(in_the_table, in_the_indices, strict=True)), offsets)
+
+    def axes(self, node: Node) -> tuple[list[int], list[int]]:
+        """The table's axis that each axis of the indices, and of `many`, runs along.
+
+        One that only counts windows has a negative number.
+        """
+        of_the_table = {own: axis for axis, own in self.batched.items()}
+        indices = [of_the_table.get(i, ~i) for i in range(len(node.inputs[1].shape) - 1)]
+        many = list(indices)
+        for axis, position in self.offsets.items():
+            many.insert(position, axis)
+        return indices, many
 
     def labels(self, node: Node, mixes_windows: bool) -> list[list[Hashable]]:
         """Those of the table, the indices and `many`."""
@@ -94,8 +112,6 @@ class _Windows(NamedTuple):
         self, thread: Thread, node: Node, table: Stored, indices: Held, many: Held
     ) -> Iterator[tuple[Stored, Held, list[Scalar]]]:
         """A window of the table, its place in `many`, and what holds if it is within bounds."""
-        if node.eqn.params["mode"] not in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
-            raise Refusal(Obstacle.UNKNOWN_PARAMETER, node, "mode")
         shape = list(map(min, self.sizes, table.shape))
         by_index = np.moveaxis(many, list(self.offsets.values()), range(-len(self.offsets), 0))
         for position in np.ndindex(indices.shape[:-1]):
@@ -103,43 +119,47 @@ class _Windows(NamedTuple):
             fits = []
             for axis, index in zip(self.indexed, indices[position], strict=True):
                 last = table.shape[axis] - shape[axis]
-                starts[axis] = _start(thread, index, last)
-                fits.append(thread.code.compute(f"Index({{0}}) <= {last}", [index], BOOL))
+                starts[axis] = start_of(thread, index, last)
+                fits.append(thread.is_within(index, last))
             window = table.window([starts.get(axis, 0) for axis in range(len(shape))], shape)
             place = by_index[(*position, ...)]
             yield window.viewed(list(self.offsets), place.shape), place, fits
 
 
 def _labels_of_a_gather(node: Node) -> Labels:
-    table, indices, result = _Windows.of(node).labels(node, mixes_windows=False)
+    table, indices, result = Windows.of(node).labels(node, mixes_windows=False)
     return Labels([table, indices], [result])
 
 
-def _fills(node: Node) -> bool:
-    return node.eqn.params["mode"] is _Mode.FILL_OR_DROP
+def fills(node: Node) -> bool:
+    return node.eqn.params.get("mode") is _Mode.FILL_OR_DROP
+
+
+def drops(scatter: Node) -> bool:
+    return scatter.eqn.params["mode"] is not _Mode.CLIP
 
 
 def _linearity_of_a_gather(node: Node) -> Linearity:
-    is_linear = not _fills(node) or node.eqn.params["fill_value"] == 0
+    is_linear = not fills(node) or node.eqn.params["fill_value"] == 0
     return Linearity(terms=(0,) if is_linear else ())
 
 
 def _gather(thread: Thread, node: Node, x: Array, indices: Array) -> Array:
-    shape, dtype = thread.rows.shape_in_a_thread(node.outputs[0]), dtype_of(node.outputs[0])
+    shape, dtype = thread.rows.shape_in_a_row(node.outputs[0]), dtype_of(node.outputs[0])
     thread.code.make_room(int(np.prod(shape)))
     result = np.empty(shape, object)
-    windows = _Windows.of(node).each(thread, node, thread.stored(x), thread.held(indices), result)
+    windows = Windows.of(node).each(thread, node, thread.stored(x), thread.held(indices), result)
     for window, place, fits in windows:
         place[...] = thread.held(window)
-        if _fills(node):
-            filler = _filler(thread, node, dtype)
+        if fills(node):
+            filler = filler_of(thread, node, dtype)
             place[...] = arrays.mapped(
                 lambda x, fits=fits, y=filler: thread.where(fits, x, y), place
             )
     return result
 
 
-def _filler(thread: Thread, node: Node, dtype: np.dtype) -> Scalar:
+def filler_of(thread: Thread, node: Node, dtype: np.dtype) -> Scalar:
     value = node.eqn.params["fill_value"]
     if dtype != node.outputs[0].aval.dtype or value is None:
         raise Refusal(Obstacle.UNKNOWN_PARAMETER, node, "fill_value")
@@ -147,13 +167,13 @@ def _filler(thread: Thread, node: Node, dtype: np.dtype) -> Scalar:
 
 
 def _labels_of_a_scatter(node: Node) -> Labels:
-    operands = _Windows.of(node).labels(node, mixes_windows=node.name != "scatter-add")
+    operands = Windows.of(node).labels(node, mixes_windows=node.name != "scatter-add")
     return Labels(operands, operands[:1])
 
 
 def _scatter(thread: Thread, node: Node, x: Array, indices: Array, updates: Array) -> Array:
-    result, combiner = _to_update(thread, x), _COMBINERS[node.name]
-    windows = _Windows.of(node).each(
+    result, combiner = _to_update(thread, x), COMBINERS[node.name]
+    windows = Windows.of(node).each(
         thread, node, result, thread.held(indices), thread.held(updates)
     )
     for window, update, fits in windows:
@@ -161,7 +181,7 @@ def _scatter(thread: Thread, node: Node, x: Array, indices: Array, updates: Arra
             update = arrays.mapped(
                 lambda *pair: thread.apply(combiner, *pair), thread.held(window), update
             )
-        thread.write(window, update, () if node.eqn.params["mode"] is _Mode.CLIP else fits)
+        thread.write(window, update, fits if drops(node) else ())
     return result
 
 
@@ -171,10 +191,10 @@ def _scattering(name: str) -> Rule:
     rule = Rule(
         _labels_of_a_scatter,
         _scatter,
-        params=f"{params} update_jaxpr" if _COMBINERS[name] else params,
+        params=f"{params} update_jaxpr" if COMBINERS[name] else params,
     )
     return (
-        rule._replace(linearity=linear_in(0, 2)) if _COMBINERS[name] in ("", "add", "sub") else rule
+        rule._replace(linearity=linear_in(0, 2)) if COMBINERS[name] in ("", "add", "sub") else rule
     )
 
 
@@ -187,5 +207,5 @@ RULES = {
         _linearity_of_a_gather,
         "dimension_numbers slice_sizes indices_are_sorted unique_indices mode fill_value",
     ),
-    **{name: _scattering(name) for name in _COMBINERS},
+    **{name: _scattering(name) for name in COMBINERS},
 }

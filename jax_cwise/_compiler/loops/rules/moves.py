@@ -48,8 +48,8 @@ def _labels_of_a_view(node: Node) -> Labels:
 
 
 def _view(thread: Thread, node: Node, x: Array) -> Array:
-    shape, view = thread.rows.shape_in_a_thread(node.outputs[0]), view_by(node)
-    return thread.held(x).reshape(shape) if view is None else arrays.viewed(x, view, shape)
+    shape, view = thread.rows.shape_in_a_row(node.outputs[0]), view_by(node)
+    return thread.from_own(shape, thread.own(x)) if view is None else thread.viewed(x, view, shape)
 
 
 def resized_axes(node: Node) -> list[int]:
@@ -58,9 +58,10 @@ def resized_axes(node: Node) -> list[int]:
 
 
 def _slice(thread: Thread, node: Node, x: Array) -> Array:
-    shape, starts = thread.rows.shape_in_a_thread(node.outputs[0]), node.eqn.params["start_indices"]
+    shape, starts = thread.rows.shape_in_a_row(node.outputs[0]), node.eqn.params["start_indices"]
     steps = node.eqn.params["strides"] or [1] * len(shape)
-    if isinstance(x, Stored):
+    if not isinstance(x, np.ndarray):
+        x = thread.stored(x)
         strides = tuple(int(step) * stride for step, stride in zip(steps, x.strides, strict=True))
         return dataclasses.replace(x.window(starts, shape), strides=strides)
     ranges = zip(starts, shape, steps, strict=True)
@@ -73,7 +74,7 @@ def _padded_axes(node: Node) -> list[int]:
 
 
 def _pad(thread: Thread, node: Node, x: Array, filler: Array) -> Array:
-    shape = thread.rows.shape_in_a_thread(node.outputs[0])
+    shape = thread.rows.shape_in_a_row(node.outputs[0])
     thread.code.make_room(math.prod(shape))
     result = np.full(shape, thread.held(filler))
     for index, element in np.ndenumerate(thread.held(x)):
@@ -117,7 +118,7 @@ def _split(thread: Thread, node: Node, x: Array) -> list[Array]:
 
 
 def _tile(thread: Thread, node: Node, x: Array) -> Array:
-    thread.code.make_room(math.prod(thread.rows.shape_in_a_thread(node.outputs[0])))
+    thread.code.make_room(math.prod(thread.rows.shape_in_a_row(node.outputs[0])))
     return np.tile(thread.held(x), node.eqn.params["reps"])
 
 
@@ -131,7 +132,7 @@ def _labels_of_a_source(node: Node) -> Labels:
 
 def _iota(thread: Thread, node: Node) -> Array:
     (result,), axis = node.outputs, node.eqn.params["dimension"]
-    shape = thread.rows.shape_in_a_thread(result)
+    shape = thread.rows.shape_in_a_row(result)
     line = [size if i == axis else 1 for i, size in enumerate(shape)]
     thread.code.make_room(shape[axis])
     positions = arrays.filled(line, lambda index: thread.index_in(result, index)[axis])
@@ -140,7 +141,7 @@ def _iota(thread: Thread, node: Node) -> Array:
 
 
 def _empty(thread: Thread, node: Node) -> Array:
-    shape = thread.rows.shape_in_a_thread(node.outputs[0])
+    shape = thread.rows.shape_in_a_row(node.outputs[0])
     return Stored(thread.code.literal(0, dtype_of(node.outputs[0])), shape, (0,) * len(shape))
 
 

@@ -1,6 +1,7 @@
 """`jax.random`. An element's bits depend only on its key and its position, so rows never meet."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from jax_cwise._compiler.ir.graph import Node
 from jax_cwise._compiler.ir.primitives import THREEFRY_SIZE
 from jax_cwise._compiler.loops import arrays
 from jax_cwise._compiler.loops.arrays import Array
-from jax_cwise._compiler.loops.program import POSITION, Scalar
+from jax_cwise._compiler.loops.program import POSITION, Index, Scalar
 from jax_cwise._compiler.loops.rules.rule import Labels, Rule, all_but, along
 from jax_cwise._compiler.loops.thread import KEY, Thread, dtype_of
 from jax_cwise._core import compat
@@ -24,26 +25,28 @@ def has_a_counter_for_each_element(node: Node) -> bool:
 
 def _draw(thread: Thread, node: Node, keys: Array) -> Array:
     (result,), rank = node.outputs, len(keys.shape)
-    shape, dtype = thread.rows.shape_in_a_thread(result), dtype_of(result)
+    shape, dtype = thread.rows.shape_in_a_row(result), dtype_of(result)
     function = "Threefry" if node.name == "random_split" else f"RandomBits<{C_TYPES[dtype]}>"
     strides = arrays.contiguous_strides(result.shape[rank:])
-    counter_text = " + ".join(f"{{{i}}} * {stride}" for i, stride in enumerate(strides)) or "0"
-    own_keys = thread.held(keys)
-    thread.code.make_room(int(np.prod(shape)))
+    counter_text = " + ".join(f"{{{i}}} * {stride}ll" for i, stride in enumerate(strides)) or "0"
 
-    def element(index: tuple[int, ...]) -> Scalar:
-        counter = thread.code.compute(counter_text, thread.index_in(result, index)[rank:], POSITION)
-        operands = own_keys[index[:rank]], counter
+    def counter_at(index: Sequence[Index]) -> Scalar:
+        return thread.code.compute(counter_text, thread.index_in(result, index)[rank:], POSITION)
+
+    def element(*operands: Scalar) -> Scalar:
         return thread.code.compute(f"lax::{function}({{0}}, {{1}})", operands, dtype, THREEFRY_SIZE)
 
-    return arrays.filled(shape, element)
+    view = [*range(rank), *[None] * len(strides)]
+    return thread.mapped(
+        element, thread.viewed(keys, view, shape), thread.filled(shape, counter_at)
+    )
 
 
 def _on_each(text: str, size: int, thread: Thread, _: Node, *operands: Array) -> Array:
     def element(*scalars: Scalar) -> Scalar:
         return thread.code.compute(text, scalars, KEY, size)
 
-    return arrays.mapped(element, *map(thread.held, operands))
+    return thread.mapped(element, *operands)
 
 
 def _labels_of_a_wrap(node: Node) -> Labels:

@@ -24,12 +24,12 @@ from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
 from jax_cwise._core import dtypes
 
 _REPEATED = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
-_ON_BITS = {"and": "and", "or": "or", "xor": "xor"}
+COMBINERS = _REPEATED | {"and": "and", "or": "or", "xor": "xor"}
 # A long sum is a few chains, so that an addition need not wait for the one before it.
 _LEAST_IN_A_CHAIN, _MOST_CHAINS = 8, 4
 
 
-def _folded(thread: Thread, name: str, terms: Sequence[Scalar], dtype: np.dtype) -> Scalar:
+def folded(thread: Thread, name: str, terms: Sequence[Scalar], dtype: np.dtype) -> Scalar:
     def chain(own: Sequence[Scalar]) -> Scalar:
         return functools.reduce(functools.partial(thread.apply, name), own)
 
@@ -58,13 +58,13 @@ def _labels_of_a_reduction(node: Node) -> Labels:
 
 def _lines(thread: Thread, node: Node, x: Array) -> Held:
     """For each element of a reduction's result, its terms."""
-    axes, shape = node.eqn.params["axes"], thread.rows.shape_in_a_thread(node.outputs[0])
+    axes, shape = node.eqn.params["axes"], thread.rows.shape_in_a_row(node.outputs[0])
     return _grouped(thread.held(x), _kept(len(x.shape), axes), axes).reshape(*shape, -1)
 
 
 def _reduce(name: str, thread: Thread, node: Node, x: Array) -> Array:
     lines, dtype = _lines(thread, node, x), dtype_of(node.outputs[0])
-    return arrays.filled(lines.shape[:-1], lambda i: _folded(thread, name, list(lines[i]), dtype))
+    return arrays.filled(lines.shape[:-1], lambda i: folded(thread, name, list(lines[i]), dtype))
 
 
 def _find_extreme(comparison: str, thread: Thread, node: Node, x: Array) -> Array:
@@ -94,7 +94,7 @@ def _accumulate(name: str, thread: Thread, node: Node, x: Array) -> Array:
     return arrays.mapped(lambda x: thread.convert(x, dtype), totals)
 
 
-def _labels_of_a_product(node: Node) -> Labels:
+def labels_of_a_product(node: Node) -> Labels:
     contracted, batched = node.eqn.params["dimension_numbers"]
     operands: list[list[Hashable]] = []
     result: list[Hashable] = [("batch", k) for k in range(len(batched[0]))]
@@ -107,14 +107,17 @@ def _labels_of_a_product(node: Node) -> Labels:
     return Labels(operands, [result])
 
 
-def _multiply(thread: Thread, node: Node, *operands: Array) -> Array:
+def dtype_of_products(node: Node) -> np.dtype:
+    """Operands may be wider than the result."""
     if not isinstance(node.eqn.params["precision"], tuple | lax.Precision | None):
         raise Refusal(Obstacle.UNKNOWN_PARAMETER, node, "precision")  # It names an algorithm.
-    dtype, shape = dtype_of(node.outputs[0]), thread.rows.shape_in_a_thread(node.outputs[0])
-    # Operands may be wider than the result.
-    wide = max(
-        (dtypes.wide(dtype_of(x)) for x in node.outputs + node.inputs), key=lambda x: x.itemsize
-    )
+    candidates = (dtypes.wide(dtype_of(x)) for x in node.outputs + node.inputs)
+    return max(candidates, key=lambda x: x.itemsize)
+
+
+def _multiply(thread: Thread, node: Node, *operands: Array) -> Array:
+    dtype, shape = dtype_of(node.outputs[0]), thread.rows.shape_in_a_row(node.outputs[0])
+    wide = dtype_of_products(node)
 
     def matrices(x: Array, contracted: Sequence[int], batched: Sequence[int]) -> Held:
         elements = arrays.mapped(lambda x: thread.convert(x, wide), thread.held(x))
@@ -127,7 +130,7 @@ def _multiply(thread: Thread, node: Node, *operands: Array) -> Array:
         batch, i, j = index
         pairs = zip(left[batch, i], right[batch, j], strict=True)
         terms = [thread.apply("mul", *pair) for pair in pairs]
-        return thread.convert(_folded(thread, "add", terms, wide), dtype)
+        return thread.convert(folded(thread, "add", terms, wide), dtype)
 
     return arrays.filled((*left.shape[:2], right.shape[1]), element).reshape(shape)
 
@@ -148,12 +151,12 @@ def _running(name: str) -> Rule:
 
 
 RULES = {
-    **{f"reduce_{kind}": _reduction(name) for kind, name in (_REPEATED | _ON_BITS).items()},
+    **{f"reduce_{kind}": _reduction(name) for kind, name in COMBINERS.items()},
     **{f"cum{kind}": _running(name) for kind, name in _REPEATED.items()},
     "argmax": _search("gt"),
     "argmin": _search("lt"),
     "dot_general": Rule(
-        _labels_of_a_product,
+        labels_of_a_product,
         _multiply,
         lambda _: Linearity(factors=(0, 1)),
         "dimension_numbers precision preferred_element_type",

@@ -1,0 +1,93 @@
+"""A team joins arrays by writing them side by side, and parts them by reading windows."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.loops import arrays, rules
+from jax_cwise._compiler.loops.arrays import Array, Stored
+from jax_cwise._compiler.loops.program import Index, Scalar
+from jax_cwise._compiler.loops.team import Team
+from jax_cwise._compiler.loops.thread import dtype_of
+from jax_cwise._compiler.loops.together import indexing
+
+
+def _pieces(whole: Stored, axis: int, lengths: Sequence[int]) -> list[Stored]:
+    def piece(start: int, length: int) -> Stored:
+        starts = [start * (i == axis) for i in range(len(whole.shape))]
+        return whole.window(starts, (*whole.shape[:axis], length, *whole.shape[axis + 1 :]))
+
+    return list(map(piece, np.cumsum([0, *lengths]).tolist(), map(int, lengths)))
+
+
+def _layers(whole: Stored, axis: int) -> list[Stored]:
+    others = [i for i in range(len(whole.shape)) if i != axis]
+    shape = tuple(whole.shape[i] for i in others)
+    return [x.viewed(others, shape) for x in _pieces(whole, axis, [1] * whole.shape[axis])]
+
+
+def _join(team: Team, node: Node, *parts: Array) -> Array:
+    whole = team.shared(team.rows.shape_in_a_row(node.outputs[0]), dtype_of(node.outputs[0]))
+    if node.name == "stack":
+        places = _layers(whole, node.eqn.params["axis"])
+    else:
+        axis = node.eqn.params["dimension"]
+        places = _pieces(whole, axis, [x.shape[axis] for x in parts])
+    for place, part in zip(places, parts, strict=True):
+        team.write(place, part)
+    return whole
+
+
+def _split(team: Team, node: Node, x: Array) -> list[Stored]:
+    return _pieces(team.stored(x), node.eqn.params["axis"], node.eqn.params["sizes"])
+
+
+def _unstack(team: Team, node: Node, x: Array) -> list[Stored]:
+    return _layers(team.stored(x), node.eqn.params["axis"])
+
+
+def _reverse(team: Team, node: Node, x: Array) -> Array:
+    source, axes = team.stored(x), node.eqn.params["dimensions"]
+    corner = source.window([(size - 1) * (i in axes) for i, size in enumerate(x.shape)], x.shape)
+    strides = tuple(-stride if i in axes else stride for i, stride in enumerate(source.strides))
+    return dataclasses.replace(corner, strides=strides)
+
+
+def _pad(team: Team, node: Node, x: Array, filler: Array) -> Array:
+    widths, shape = node.eqn.params["padding_config"], team.rows.shape_in_a_row(node.outputs[0])
+    if any(low < 0 or high < 0 or between for low, high, between in widths):
+        return rules.of(node).run(team, node, x, filler)
+    background = team.viewed(filler, [None] * len(shape), shape)
+    return indexing.overlaid(team, background, x, [int(low) for low, _, _ in widths])
+
+
+def _iota(team: Team, node: Node) -> Array:
+    (result,), axis = node.outputs, node.eqn.params["dimension"]
+
+    def element(index: Sequence[Index]) -> Scalar:
+        return team.convert(team.index_in(result, index)[axis], dtype_of(result))
+
+    shape = team.rows.shape_in_a_row(result)
+    return team.filled(shape, element) if shape[axis] > 1 else rules.of(node).run(team, node)
+
+
+def _reshape(team: Team, node: Node, x: Array) -> Array:
+    shape = team.rows.shape_in_a_row(node.outputs[0])
+    if isinstance(x, Stored) and x.strides == arrays.contiguous_strides(x.shape):
+        return dataclasses.replace(x, shape=shape, strides=arrays.contiguous_strides(shape))
+    return rules.of(node).run(team, node, x)
+
+
+WAYS: dict[str, Callable[..., Any]] = {
+    "concatenate": _join,
+    "stack": _join,
+    "split": _split,
+    "unstack": _unstack,
+    "rev": _reverse,
+    "pad": _pad,
+    "iota": _iota,
+    "reshape": _reshape,
+}
