@@ -15,6 +15,7 @@ import timing
 from contenders import FRAMEWORK, PACKED, PLAIN, compile_afresh, fresh_arguments, labels_for
 from programs import PROGRAMS
 
+LONG_CALL = 60  # In milliseconds. One such call is a turn.
 CALLS = 10  # Between waits.
 LEAST_TURNS = 5
 # With this many turns, all within this spread, more would change no figure.
@@ -62,10 +63,15 @@ def take_turns(call: Caller, figures: Mapping[str, Figures], seconds: float) -> 
         # In a fixed order, a contender's heat would always fall on the same next one.
         random.Random(turn).shuffle(labels)
         for label in labels:
-            call(label, 1)
-            start = time.perf_counter()
-            call(label, CALLS)
-            figures[label].walls.append((time.perf_counter() - start) / CALLS * 1e3)
+            first = _milliseconds(call, label, 1)
+            is_long = first > LONG_CALL  # It needs no warming up.
+            figures[label].walls.append(first if is_long else _milliseconds(call, label, CALLS))
+
+
+def _milliseconds(call: Caller, label: str, count: int) -> float:
+    start = time.perf_counter()
+    call(label, count)
+    return (time.perf_counter() - start) / count * 1e3
 
 
 def profile(call: Caller, figures: Mapping[str, Figures]) -> None:

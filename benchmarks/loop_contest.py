@@ -1,6 +1,7 @@
 """A program with loops, under each way of compiling it. docs/performance.md gives the method."""
 
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import timing
 from contenders import OURS, PLAIN
 from contest import Figures
-from programs import parts, recurrences, simulations
+from programs import parts
 from programs.variants import Call, Variant
 
 import jax_cwise as cwise
@@ -48,24 +49,40 @@ CONTENDERS = {
 
 
 class Entry(NamedTuple):
-    build: Callable[[Variant], Call]
+    name: str  # That of a function in `programs`, whose module may need a library.
     target: float  # The speed against `jax.jit`.
     best_free_setting: str
     grows_in: tuple[str, ...] = (MORE_ROWS, MORE_STEPS)
+    needs_float64: bool = False
+
+    def build(self, variant: Variant) -> Call:
+        return pkgutil.resolve_name(f"programs.{self.name}")(variant)
 
 
 PROGRAMS = {
-    "ensemble": Entry(simulations.ensemble, 40, "unroll=32"),
-    "gated-recurrence": Entry(recurrences.gated_recurrence, 36, "associative_scan"),
-    "spiking": Entry(recurrences.spiking, 27, "unroll=8"),
-    "kalman": Entry(simulations.kalman, 14, "unroll=32"),
-    "monte-carlo": Entry(simulations.monte_carlo, 8, "unroll=32"),
-    "chains": Entry(simulations.chains, 7, "unroll=8"),
-    "advantages": Entry(recurrences.advantages, 5, "unroll=8"),
-    "policy-search": Entry(simulations.policy_search, 2.5, "unroll=8"),
-    "one-series": Entry(recurrences.one_series, 100, "unroll=32", (MORE_STEPS,)),
-    "weather": Entry(simulations.weather, 35, "unroll=32"),
-    "newton": Entry(simulations.newton, 3.5, "WHILE graphs", (MORE_ROWS,)),
+    "ensemble": Entry("simulations.ensemble", 40, "unroll=32"),
+    "gated-recurrence": Entry("recurrences.gated_recurrence", 36, "associative_scan"),
+    "spiking": Entry("recurrences.spiking", 27, "unroll=8"),
+    "kalman": Entry("simulations.kalman", 14, "unroll=32"),
+    "monte-carlo": Entry("simulations.monte_carlo", 8, "unroll=32"),
+    "chains": Entry("simulations.chains", 10, "unroll=8"),
+    "advantages": Entry("recurrences.advantages", 5, "unroll=8"),
+    "policy-search": Entry("simulations.policy_search", 6, "unroll=8"),
+    "one-series": Entry("recurrences.one_series", 100, "unroll=32", (MORE_STEPS,)),
+    "weather": Entry("simulations.weather", 35, "unroll=32"),
+    "newton": Entry("simulations.newton", 3.5, "WHILE graphs", (MORE_ROWS,)),
+    "small-rnn": Entry("recurrences.small_rnn", 10, "unroll=32"),
+    "adaptive-ensemble": Entry("solvers.adaptive_ensemble", 40, "WHILE graphs", (MORE_ROWS,)),
+    "saved-ensemble": Entry("solvers.saved_ensemble", 20, "WHILE graphs", (MORE_ROWS,)),
+    "robertson": Entry("solvers.robertson", 10, "WHILE graphs", (MORE_ROWS,), needs_float64=True),
+    "sde": Entry("solvers.sde", 10, "WHILE graphs"),
+    "neural-ode": Entry("solvers.neural_ode", 4, "WHILE graphs", (MORE_ROWS,)),
+    "curve-fits": Entry("solvers.curve_fits", 5, "WHILE graphs", (MORE_ROWS,)),
+    "blackjax-nuts": Entry("samplers.blackjax_nuts", 5, "WHILE graphs"),
+    "numpyro-nuts": Entry("samplers.numpyro_nuts", 5, "WHILE graphs"),
+    "rollouts": Entry("environments.rollouts", 5, "unroll=8"),
+    "ppo-iteration": Entry("environments.ppo_iteration", 1.5, "concurrent graphs"),
+    "wide-ppo-iteration": Entry("environments.wide_ppo_iteration", 1, "concurrent graphs", ()),
 }
 
 
@@ -90,6 +107,7 @@ class LoopContest:
     """Making one compiles every contender, which other processes may do at the same time."""
 
     def __init__(self, name: str, options: Options) -> None:
+        jax.config.update("jax_enable_x64", PROGRAMS[name].needs_float64)
         self._options, self._figures = options, dict[str, Figures]()
         self._calls: dict[str, Call] = {}
         self._compiled: dict[str, Callable[[], Any]] = {}

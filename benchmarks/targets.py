@@ -17,6 +17,7 @@ _SPEEDS = {
     "pinn": 1.10,
     "lbfgs": 1.7,
     "dp-sgd": 1.10,
+    "rollout": 5,
 }
 _PACKED_SPEEDS = {
     "resnet50": 1.5,

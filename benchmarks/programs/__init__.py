@@ -28,11 +28,10 @@ TRAINING: dict[str, Builder] = {
 NOTHING_TO_GAIN: dict[str, Builder] = {
     "ode": others.ode,
     "hmc": others.hamiltonian_monte_carlo,
-    "rollout": ppo.rollout,
     "inference": transformer.inference,
 }
 UPDATES: dict[str, Builder] = {
     "update-resnet50": functools.partial(updates.alone, "ResNet-50"),
     "update-lora": functools.partial(updates.alone, "LoRA"),
 }
-PROGRAMS = TRAINING | UPDATES | NOTHING_TO_GAIN
+PROGRAMS = TRAINING | UPDATES | {"rollout": ppo.rollout} | NOTHING_TO_GAIN

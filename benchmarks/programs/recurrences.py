@@ -92,6 +92,24 @@ def gated_recurrence(variant: Variant) -> Call:
     return adam_step(loss, layers, normal(variant.rows(16), variant.steps(1024), width))
 
 
+def small_rnn(variant: Variant) -> Call:
+    """A training step of a GRU of width 32, which predicts the next item."""
+    batch, width = variant.rows(256), variant.width(32)
+
+    def loss(weights: Any, sequences: Array) -> Array:
+        def cell(state: Array, drive: Array) -> tuple[Array, Array]:
+            given, recalled = jnp.split(drive, 3, -1), jnp.split(state @ weights[1], 3, -1)
+            reset, kept = (jax.nn.sigmoid(given[i] + recalled[i]) for i in range(2))
+            state = kept * state + (1 - kept) * jnp.tanh(given[2] + reset * recalled[2])
+            return state, state
+
+        _, states = variant.scan(cell, jnp.zeros((batch, width)), sequences @ weights[0])
+        return ((states[:-1] - sequences[1:]) ** 2).mean()
+
+    weights = [normal(width, 3 * width, scale=width**-0.5) for _ in range(2)]
+    return adam_step(loss, weights, normal(variant.steps(256), batch, width))
+
+
 def one_series(variant: Variant) -> Call:
     """The GARCH(1, 1) likelihood of a single series, and its gradient."""
 
