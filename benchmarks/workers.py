@@ -11,8 +11,9 @@ from typing import Any
 import jax
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share one GPU.
-# With the driver's cache on disk, NVRTC would skip the work that a first call is meant to time.
+# A cache on disk would skip the work that a first call is meant to time.
 os.environ["CUDA_CACHE_DISABLE"] = "1"
+jax.config.update("jax_enable_compilation_cache", False)
 
 Job = Callable[[], Callable[[], Any]]  # Compiles, and returns the function that measures.
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jax_cwise._compiler.cuda import nvrtc_library
+from jax_cwise._compiler.cuda import disk_cache, nvrtc_library
 from jax_cwise._core import native
 
 # A value may be computed in two kernels, which must agree: `x * s - max(x * s)` has to reach 0.
@@ -42,8 +43,11 @@ def compile_source(source: str, capability: int | None) -> Image:
     known = _known_capabilities()
     target = max(c for c in known if c <= (capability or native.OLDEST_CAPABILITY))
     kind, architecture = ("CUBIN", "sm") if target == capability else ("PTX", "compute")
+    inputs = source, native.kernels().headers, (*_OPTIONS, f"-arch={architecture}_{target}"), kind
+    return Image(disk_cache.cached(lambda: _compile(*inputs), (version(), *inputs)), target)
 
-    headers = native.kernels().headers
+
+def _compile(source: str, headers: Mapping[str, str], options: Sequence[str], kind: str) -> bytes:
     program = ctypes.c_void_p()
     texts, names = _strings(*headers.values()), _strings(*headers)
     _call(
@@ -56,11 +60,10 @@ def compile_source(source: str, capability: int | None) -> Image:
         names,
     )
     try:
-        options = _strings(*_OPTIONS, f"-arch={architecture}_{target}")
-        if nvrtc_library.load().nvrtcCompileProgram(program, len(options), options):
+        if nvrtc_library.load().nvrtcCompileProgram(program, len(options), _strings(*options)):
             log = _read(program, "ProgramLog").decode().rstrip("\0")
             raise RuntimeError(f"jax_cwise generated code that does not compile:\n{log}\n{source}")
-        return Image(_read(program, kind), target)
+        return _read(program, kind)
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))
 
