@@ -1,4 +1,7 @@
-"""The ops under jit, grad and vmap, and then `cwise.jit` on a small network."""
+"""The ops under jit, grad and vmap, and then `cwise.jit` on a small network and on a loop."""
+
+import timeit
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +76,31 @@ def train_a_network() -> None:
     assert losses[-1] < losses[0]
 
 
+def spread_of_pendulums(angles: jax.Array) -> jax.Array:
+    """How far apart damped pendulums are after ten seconds."""
+
+    def swing(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        angle, speed = state
+        speed -= 0.01 * (jnp.sin(angle) + 0.1 * speed)
+        return angle + 0.01 * speed, speed
+
+    return jax.lax.fori_loop(0, 1000, swing, (angles, jnp.zeros_like(angles)))[0].std()
+
+
+def simulate_pendulums() -> None:
+    angles = jnp.linspace(-2, 2, 10_000)
+    plain, ours = jax.jit(spread_of_pendulums), cwise.jit(spread_of_pendulums)
+    print(f"\nWhat cwise.jit makes of a loop on a GPU:\n{ours.explain(angles)}\n")
+    assert jnp.allclose(ours(angles), plain(angles), rtol=1e-3)
+
+    def milliseconds(jitted: Callable[[jax.Array], jax.Array]) -> float:
+        return 1e3 * min(timeit.repeat(lambda: jitted(angles).block_until_ready(), number=1))
+
+    if jax.default_backend() == "gpu":
+        print(f"jax.jit takes {milliseconds(plain):.2f} ms, cwise.jit {milliseconds(ours):.2f} ms")
+
+
 if __name__ == "__main__":
     fit_a_sensor()
     train_a_network()
+    simulate_pendulums()
