@@ -108,38 +108,45 @@ def time_of_xla(loop: Loop, shards: int) -> float:
     streams = sum(cost.round_trip(x.whole.aval) / 2 for x in (*loop.reads, *loop.writes))
     in_memory = *loop.constants, *(x.current for x in loop.carries), *(x.item for x in loop.reads)
     largest = max((cost.round_trip(x.aval) / 2 for x in in_memory), default=0)
-    traffic = (passes(loop.length) * state + streams + _reads_by_sums([loop], largest)) / shards
-    work = max(traffic, _cycles_of_xla([loop], shards) / cost.CYCLES_PER_MICROSECOND)
+    traffic = (passes(loop.length) * state + streams + _reads_by_sums(loop, largest)) / shards
+    work = max(traffic, _cycles_of_xla(loop, shards) / cost.CYCLES_PER_MICROSECOND)
     launches = launches_of_xla(loop)
     return max(launches * cost.XLA_LAUNCH_IN_A_LOOP, launches * cost.XLA_LAUNCH + work)
 
 
-def _reads_by_sums(steps: Sequence[Step], longest: float) -> float:
+def _reads_by_sums(loop: Loop, longest: float) -> float:
     """An operand that is larger than any array of the loop's is likely computed as it is read."""
 
-    def time(step: Step) -> float:
-        if isinstance(step, Loop):
-            return passes(step.length) * _reads_by_sums(step.steps, longest)
-        if isinstance(step, Choice):
-            return min(_reads_by_sums(branch.steps, longest) for branch in step.branches)
-        operands = set(step.inputs) if step.name in sums.RULES else ()
+    def time(node: Node) -> float:
+        operands = set(node.inputs) if node.name in sums.RULES else ()
         return sum(min(cost.round_trip(x.aval) / 2, longest) for x in operands)
 
-    return sum(map(time, steps))
+    return _over_all_passes(time, [loop], of_branches=min)
 
 
-def _cycles_of_xla(steps: Sequence[Step], shards: int) -> float:
+def _cycles_of_xla(loop: Loop, shards: int) -> float:
     """It has a thread for each element."""
 
-    def cycles(step: Step) -> float:
-        if isinstance(step, Loop):
-            return passes(step.length) * _cycles_of_xla(step.steps, shards)
-        if isinstance(step, Choice):
-            return max(_cycles_of_xla(branch.steps, shards) for branch in step.branches)
-        threads = (step.outputs or step.inputs)[0].aval.size // shards
-        return size_for_an_element(step) * _cycles_for_an_instruction(threads)
+    def cycles(node: Node) -> float:
+        threads = (node.outputs or node.inputs)[0].aval.size // shards
+        return size_for_an_element(node) * _cycles_for_an_instruction(threads)
 
-    return sum(map(cycles, steps))
+    return _over_all_passes(cycles, [loop], of_branches=max)
+
+
+def _over_all_passes(
+    price: Callable[[Node], float],
+    steps: Sequence[Step],
+    of_branches: Callable[[Iterable[float]], float],
+) -> float:
+    def total(step: Step) -> float:
+        if isinstance(step, Loop):
+            return passes(step.length) * sum(map(total, step.steps))
+        if isinstance(step, Choice):
+            return of_branches(sum(map(total, branch.steps)) for branch in step.branches)
+        return price(step)
+
+    return sum(map(total, steps))
 
 
 def passes(length: int | None) -> int:
