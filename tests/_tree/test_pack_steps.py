@@ -57,8 +57,14 @@ def check_training(step, state, batch, plain_jit=jax.jit, jit=cwise.jit):
 @pytest.mark.parametrize(
     "jit", [cwise.jit, jax.jit, lambda f, **options: jax.jit(cwise.fuse(f), **options)]
 )
-def test_optax(step, jit):
+def test_optax(step, jit, loops_stay_with_xla):
     assert_trees_close(*check_training(step, *training.start(), jit=jit), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.cuda
+def test_a_training_loop_that_is_one_kernel(kernels_for_short_loops):
+    assert "loop 1: " in cwise.jit(training.steps).explain(*training.start())
+    assert_trees_close(*check_training(training.steps, *training.start()), rtol=1e-3, atol=1e-5)
 
 
 OPTIMIZERS = {
