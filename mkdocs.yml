@@ -37,6 +37,7 @@ nav:
       - api.md
       - fuse.md
       - loops.md
+      - leaves.md
       - sharding.md
       - performance.md
       - performance-of-ops.md

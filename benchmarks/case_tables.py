@@ -1,4 +1,4 @@
-"""The tables and the chart of updates, trees and ops. Bold marks a missed target."""
+"""The tables and the chart of updates, trees and ops."""
 
 import pathlib
 from collections.abc import Sequence
@@ -68,5 +68,4 @@ def _amount(result: Result, contender: str) -> str:
 def _against(result: Result, peer: str) -> str:
     if peer not in result.runs:
         return ""
-    text = _amount(result, peer) if result.unit == "MB" else f"{result.ratio(peer):.2f}"
-    return f"**{text}**" if peer in result.misses() else text
+    return _amount(result, peer) if result.unit == "MB" else f"{result.ratio(peer):.2f}"

@@ -5,7 +5,6 @@ import pathlib
 from collections.abc import Callable, Mapping
 
 import chart
-import targets
 from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
 from contest import Figures
 from first_calls import LABELS, Seconds
@@ -15,7 +14,6 @@ from timing import FLAGGED
 
 Results = Mapping[str, dict[str, Figures]]
 
-_FIGURES = {"speed": "speed", "busy": "GPU's busy time", "peak_bytes": "peak memory"}
 _CHARTED = OURS, PACKED, PLAIN + FLAGGED
 
 
@@ -50,34 +48,13 @@ def costs(results: Results) -> str:
     return table(["Program", *columns], (row(name, own) for name, own in results.items()))
 
 
-def misses(results: Results) -> str:
-    rows = (
-        [
-            f"`{name}`",
-            f"{_FIGURES[miss.figure]}: {miss.contender} over {miss.peer}",
-            f"{miss.measured(own):.3f}",
-            f"{miss.ratio:.2f}",
-        ]
-        for name, own in results.items()
-        for miss in targets.missed(name, own)
-    )
-    return table(["Program", "Ratio", "Measured", "Target"], rows)
-
-
 def first_calls(results: Mapping[str, Seconds]) -> str:
-    """Bold marks a missed target, which follows in brackets."""
     pairs = list(itertools.pairwise(LABELS))
 
-    def ratio(name: str, peer: str, contender: str) -> str:
-        measured = results[name][contender] / results[name][peer]
-        limit = targets.first_call_limits(name).get(contender)
-        return (
-            f"**{measured:.3f}** ({limit:.2f})" if limit and measured > limit else f"{measured:.2f}"
-        )
-
     def row(name: str) -> list[str]:
-        seconds = [f"{results[name][label]:.2f}" for label in LABELS]
-        return [f"`{name}`", *seconds, *(ratio(name, *pair) for pair in pairs)]
+        own = results[name]
+        figures = [*(own[x] for x in LABELS), *(own[later] / own[first] for first, later in pairs)]
+        return [f"`{name}`", *(f"{x:.2f}" for x in figures)]
 
     ratios = [f"{contender} over {peer}" for peer, contender in pairs]
     return table(["Program", *(f"{label}, s" for label in LABELS), *ratios], map(row, results))

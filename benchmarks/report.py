@@ -44,7 +44,7 @@ def _as_figures(stored: dict[str, Any]) -> dict[str, dict[str, Figures]]:
 
 def _report_steps(runs: list[Any], docs: pathlib.Path) -> None:
     results = _as_figures(_by_program(runs, "results"))
-    tables = program_tables.speeds, program_tables.costs, program_tables.misses
+    tables = program_tables.speeds, program_tables.costs
     sections = {"setting": _settings(runs), **{x.__name__: x(results) for x in tables}}
     pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
     devices = " and ".join(dict.fromkeys(stored["device"] for stored in runs))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
 from contest import Figures
+from first_calls import Seconds
 from programs import NOTHING_TO_GAIN
 from timing import FLAGGED
 
@@ -65,12 +66,13 @@ def _all_for(name: str) -> Iterator[Target]:
     yield Target("peak_bytes", PACKED, OURS, 1.1)
 
 
-def first_call_limits(name: str) -> dict[str, float]:
-    """The most that `cwise.jit` may take over `jax.jit`, and packed over `cwise.jit`."""
-    limits = {PACKED: 1.1}
+def missed_in_a_first_call(name: str, seconds: Seconds) -> Iterator[str]:
+    limits = {(PACKED, OURS): 1.1}
     if name in NOTHING_TO_GAIN or name in _TRANSFORMERS:
-        limits[OURS] = 1.15 if name in NOTHING_TO_GAIN else 0.7
-    return limits
+        limits[OURS, PLAIN] = 1.15 if name in NOTHING_TO_GAIN else 0.7
+    for (contender, peer), limit in limits.items():
+        if (ratio := seconds[contender] / seconds[peer]) > limit:
+            yield f"{contender} over {peer} is {ratio:.3f}, for a target of {limit:.2f}"
 
 
 def missed(name: str, figures: dict[str, Figures]) -> list[Target]:

@@ -54,7 +54,8 @@ def _time_first_calls(crew: Crew, names: list[str], tiny: bool) -> Iterator[Any]
     jobs = {name: functools.partial(first_calls.prepare, name, tiny) for name in names}
     for name, seconds in crew.run(jobs):
         results[name] = seconds
-        print(f"[{len(results)}/{len(names)}] {name}", flush=True)
+        misses = "".join(f"; MISS: {x}" for x in targets.missed_in_a_first_call(name, seconds))
+        print(f"[{len(results)}/{len(names)}] {name}{misses}", flush=True)
         yield {"first_calls": results}
     print(program_tables.first_calls(results))
 

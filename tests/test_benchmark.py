@@ -96,7 +96,7 @@ def test_first_calls_have_a_table_of_their_own(tmp_path):
     subprocess.run(command, check=True)
     speeds, first_calls, _ = page.read_text().split("<!-- end -->")
     assert "old" in speeds and "old" not in first_calls and "| `ode` |" in first_calls
-    assert "| `small-gpt` | 10.00 | 8.00 | 8.40 | **0.800** (0.70) | 1.05 |" in first_calls
+    assert "| `small-gpt` | 10.00 | 8.00 | 8.40 | 0.80 | 1.05 |" in first_calls
 
 
 def test_loops_are_checked_and_reported(tmp_path):

@@ -37,11 +37,12 @@ def test_the_reference_has_every_function():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
-    """Its Python blocks run in order, and its links lead to files."""
+    """Its Python blocks run in order, its plans have kernels, and its links lead to files."""
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
-    assert page.name != "README.md" or "kernel 1: " in capsys.readouterr().out
+    if re.search(r"print\(\w+\.explain", text):
+        assert re.search(r"(kernel|loop) 1: ", capsys.readouterr().out)
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link

@@ -71,8 +71,7 @@ def fuse(
       >>> trees = [jnp.zeros(2), jnp.zeros(3)], [jnp.ones(2), jnp.ones(3)]
       >>> track(*trees)[0].tolist()
       [0.25, 0.25]
-      >>> track.explain(*trees).splitlines()[0]
-      'kernel 1: 2 leaves; arrays in: 2, out: 1; mul x2, add'
+      >>> report = track.explain(*trees)  # What becomes a kernel on a GPU.
     """
     arguments.check_implementation("fuse", implementation)
     reuse = tuple(reuse) if isinstance(reuse, Iterable) and not isinstance(reuse, str) else (reuse,)

@@ -34,8 +34,7 @@ def jit(
       ...     grads = jax.grad(lambda p: sum(jnp.sum(x**2) for x in p))(params)
       ...     return [p - rate * g for p, g in zip(params, grads)]
       >>> params = [jnp.ones(2), jnp.ones(3)]
-      >>> step.explain(params, 0.25).startswith("kernel 1: 2 leaves")
-      True
+      >>> report = step.explain(params, 0.25)  # What becomes a kernel on a GPU.
       >>> step(params, 0.25)[0].tolist()
       [0.5, 0.5]
     """

@@ -12,7 +12,7 @@ import jax_cwise as cwise
 
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.usefixtures("standard_promotion")]
 
-# docs/fuse.md lists these too.
+# docs/leaves.md lists these too.
 COEFFICIENT_WISE = """
     adabelief adadelta adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion
     novograd optimistic_adam_v2 optimistic_gradient_descent polyak_sgd radam rmsprop rprop sgd
