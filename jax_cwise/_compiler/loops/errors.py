@@ -15,7 +15,7 @@ from jax_cwise._compiler.loops.nest import Choice, Loop, Step
 
 
 def without_callbacks(loop: Loop) -> Loop:
-    makers = {x: step for step in nest.walk(loop) if isinstance(step, Node) for x in step.outputs}
+    makers = {x: node for node in nest.nodes_in(loop) for x in node.outputs}
 
     def replacement(step: Step) -> list[Step]:
         if not isinstance(step, Choice) or len(step.branches) != 2:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax_cwise._compiler.ir.graph import Value
+from jax_cwise._compiler.ir.graph import Node, Value
+from jax_cwise._core import cost
 
 
 class Axis(NamedTuple):
@@ -57,6 +58,17 @@ class Rows:
     @property
     def threads(self) -> int:
         return self.count * self.team
+
+    def is_wide(self, shape: Sequence[int]) -> bool:
+        """Whether a team deals out an array of a row, rather than each thread holding it whole."""
+        return self.team > 1 and math.prod(shape) > min(self.team // 2, cost.MOST_NARROW_ELEMENTS)
+
+    def has_a_wide_array(self, node: Node) -> bool:
+        return any(self.is_wide(self.shape_in_a_row(x)) for x in node.inputs + node.outputs)
+
+    def elements_in_a_thread(self, value: Value) -> int:
+        shape = self.shape_in_a_row(value)
+        return math.ceil(math.prod(shape) / (self.team if self.is_wide(shape) else 1))
 
     def has_an_owner_in_every_row(self, value: Value) -> bool:
         return math.prod(map(self.size_in_a_shard, self.spanned_by(value))) == self.count

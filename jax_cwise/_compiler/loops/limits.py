@@ -10,7 +10,7 @@ from jax_cwise._compiler.loops import nest, program, rules
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
-from jax_cwise._compiler.loops.program import Declare, Program, Space
+from jax_cwise._compiler.loops.program import Program, Space
 from jax_cwise._core import cost
 
 _FEWEST_MEANT_AS_ROWS = 32
@@ -47,10 +47,8 @@ def check_equations(loop: Loop) -> None:
 
 
 def check_memory(loop: Loop, rows: Rows, code: Program) -> None:
-    declared = (x.memory for x in program.walk(code.body) if isinstance(x, Declare))
-    indexed = sum(
-        x.bytes for x in declared if x.space is Space.LOCAL and not program.is_searched(x)
-    )
+    declared = program.declared_in(code.body, Space.LOCAL)
+    indexed = sum(x.bytes for x in declared if not program.is_searched(x))
     teams_in_a_warp = math.ceil(cost.WARP / rows.team)
     if (
         indexed > cost.MOST_BYTES_OF_A_THREAD

@@ -117,6 +117,10 @@ def walk(step: Step) -> Iterator[Step]:
         yield from walk(inner)
 
 
+def nodes_in(step: Step) -> Iterator[Node]:
+    return (x for x in walk(step) if isinstance(x, Node))
+
+
 def node_of(step: Step) -> Node:
     return step if isinstance(step, Node) else step.node
 

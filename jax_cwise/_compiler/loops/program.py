@@ -188,6 +188,10 @@ def reads_of(statement: Statement) -> list[Scalar]:
     return []
 
 
+def declared_in(block: Block, space: Space) -> list[Memory]:
+    return [x.memory for x in walk(block) if isinstance(x, Declare) and x.memory.space is space]
+
+
 def uses_in(block: Block) -> collections.Counter[Scalar]:
     return collections.Counter(x for own in walk(block) for x in reads_of(own))
 

@@ -128,10 +128,9 @@ def _is_row_work(node: Node, rows: int) -> bool:
     if not all(map(is_small, node.inputs[node.name in indexing.READS :] + node.outputs)):
         return False
     try:
-        steps = [x for step in expand.stand_in(node).steps for x in nest.walk(step)]
+        nodes = [x for step in expand.stand_in(node).steps for x in nest.nodes_in(step)]
     except Refusal:
         return False
-    nodes = [x for x in steps if isinstance(x, Node)]
     return not any(rules.objection_to(x) or _joins_rows(x, rows) for x in nodes)
 
 

@@ -26,22 +26,19 @@ _ALIGNMENT = 16  # Neighbouring elements can then be read at once.
 def settle(code: Program) -> Program:
     if code.team == 1:
         return code
-    places = _places_apart(code.body)
-    if (
-        code.team <= cost.WARP
-        or code._replace(places=places).shared_bytes > cost.MOST_SHARED_BYTES / 4
-    ):
-        places = _places_in(code.body, {})
+    places = _places_for(code)
     return code._replace(body=_Barriers(places).put_in(code.body, frozenset()).block, places=places)
 
 
-def _places_apart(block: Block) -> dict[Memory, int]:
+def _places_for(code: Program) -> dict[Memory, int]:
     """An array that takes another's place needs one more barrier, and a block's are not free."""
-    places: dict[Memory, int] = {}
-    for x in program.walk(block):
-        if isinstance(x, Declare) and x.memory.space is Space.SHARED:
-            places[x.memory] = _first_gap(x.memory.bytes, places)
-    return places
+    if code.team > cost.WARP:
+        apart: dict[Memory, int] = {}
+        for memory in program.declared_in(code.body, Space.SHARED):
+            apart[memory] = _first_gap(memory.bytes, apart)
+        if code._replace(places=apart).shared_bytes <= cost.MOST_SHARED_BYTES / 4:
+            return apart
+    return _places_in(code.body, {})
 
 
 def _places_in(block: Block, outside: Mapping[Memory, int]) -> dict[Memory, int]:

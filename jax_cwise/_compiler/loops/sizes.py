@@ -11,7 +11,6 @@ from jax_cwise._compiler.loops import nest, rules
 from jax_cwise._compiler.loops.grid import Rows
 from jax_cwise._compiler.loops.nest import Choice, Loop, Step
 from jax_cwise._compiler.loops.rules import indexing, moves, sums
-from jax_cwise._compiler.loops.team import is_wide
 from jax_cwise._core import cost
 
 TEAMS = 1, 4, 8, 16, 32, 64, 128, 256
@@ -43,11 +42,6 @@ def spare_registers(loop: Loop, rows: Rows) -> int:
     )
 
 
-def _own(value: Value, rows: Rows) -> int:
-    shape = rows.shape_in_a_row(value)
-    return math.ceil(math.prod(shape) / (rows.team if is_wide(shape, rows.team) else 1))
-
-
 def _state_of(step: Step, rows: Rows) -> int:
     """The numbers that a thread carries, in the loop and the inner loop that has most."""
     if isinstance(step, Node):
@@ -56,11 +50,10 @@ def _state_of(step: Step, rows: Rows) -> int:
     if isinstance(step, Choice):
         return within
     made = {x for own in step.body if not _may_update(own) for x in own.outputs}
-    sizes = [(_own(x.current, rows), x.next in made) for x in step.carries]
+    sizes = [(rows.elements_in_a_thread(x.current), x.next in made) for x in step.carries]
     own = sum(size for size, is_made in sizes if is_made or size <= cost.MOST_CARRIED_ELEMENTS)
-    return (
-        max(own, within) + min(own, within) // 2
-    )  # An inner loop's often takes the outer's place.
+    # An inner loop's often takes the outer's place.
+    return max(own, within) + min(own, within) // 2
 
 
 def _may_update(step: Step) -> bool:
@@ -82,9 +75,8 @@ def _work(count: float, size: float = 1, waits: float = 0) -> _Price:
 
 
 def _price_of_a_node(node: Node, rows: Rows) -> _Price:
-    team, shapes = rows.team, map(rows.shape_in_a_row, node.inputs + node.outputs)
-    is_shared_work = any(is_wide(shape, team) for shape in shapes)
-    made = sum(_own(x, rows) for x in node.outputs)
+    team, is_shared_work = rows.team, rows.has_a_wide_array(node)
+    made = sum(rows.elements_in_a_thread(x) for x in node.outputs)
     handover = cost.CYCLES_OF_A_HANDOVER * (1 if team <= cost.WARP else 2)
     if node.name in sums.RULES:
         terms = _terms_of(node, rows)
@@ -108,15 +100,17 @@ def _price_of_a_node(node: Node, rows: Rows) -> _Price:
 
 def _size_of(loop: Loop, rows: Rows) -> float:
     """A team's long sums are loops."""
-    nodes = [x for x in nest.walk(loop) if isinstance(x, Node)]
     most = cost.REGISTERS_OF_A_THREAD if rows.team > 1 else math.inf
-    sizes = ((x, _price_of_a_node(x, rows).instructions) for x in nodes)
+    sizes = ((x, _price_of_a_node(x, rows).instructions) for x in nest.nodes_in(loop))
     return sum(min(size, most) if x.name in sums.RULES else size for x, size in sizes)
 
 
 def _price_of_reading(weights: Value, rows: Rows) -> _Price:
     """Lone threads all read one element at once, and a team's read far apart in half the cases."""
-    count, each = _own(weights, rows), cost.INSTRUCTIONS_OF_A_TEAMS_READ if rows.team > 1 else 2
+    count, each = (
+        rows.elements_in_a_thread(weights),
+        cost.INSTRUCTIONS_OF_A_TEAMS_READ if rows.team > 1 else 2,
+    )
     is_per_row = any(rows.axes.get(weights, ()))
     return _Price(
         each * count, cost.CYCLES_OF_A_READ * count, is_per_row * cost.bytes_of(weights.aval)
@@ -143,7 +137,7 @@ def _price_of(steps: Sequence[Step], rows: Rows, reads: Mapping[Node, list[Value
 def _weights_in(loop: Loop) -> dict[Node, list[Value]]:
     """For each product, its operands that never change."""
     steady, weights = set(loop.constants), {}
-    for node in (x for x in nest.walk(loop) if isinstance(x, Node)):
+    for node in nest.nodes_in(loop):
         if node.name == "dot_general":
             weights[node] = [x for x in node.inputs if x in steady]
         elif moves.view_by(node) is not None and node.inputs[0] in steady:
@@ -153,13 +147,13 @@ def _weights_in(loop: Loop) -> dict[Node, list[Value]]:
 
 def _cycles(loop: Loop, rows: Rows) -> float:
     weights, spare = _weights_in(loop), spare_registers(loop, rows)
-    do_fit = sum(_own(x, rows) for own in weights.values() for x in own) <= spare
+    do_fit = sum(rows.elements_in_a_thread(x) for own in weights.values() for x in own) <= spare
     instructions, alone, traffic = _price_of([loop], rows, {} if do_fit else weights)
     # Threads with many registers take turns on the GPU, so there are few to fill a wait.
     waves = max(rows.threads / cost.RESIDENT_THREADS, 1)
     cycles = max(alone * waves, instructions * rows.threads / cost.LANES)
-    elementwise = (x for x in nest.walk(loop) if isinstance(x, Node) and x.rule.is_elementwise)
-    if spare < 2 * max((_own(x.outputs[0], rows) for x in elementwise), default=1):
+    elementwise = (x for x in nest.nodes_in(loop) if x.rule.is_elementwise)
+    if spare < 2 * max((rows.elements_in_a_thread(x.outputs[0]) for x in elementwise), default=1):
         cycles *= cost.SLOWDOWN_BY_SPILLS
     cycles *= _LEAST_GAIN_OF_A_TEAM if rows.team > 1 else 1
     return max(cycles, traffic / cost.BYTES_PER_MICROSECOND * cost.CYCLES_PER_MICROSECOND)

@@ -11,7 +11,6 @@ _MOST_STEPS = 32
 _MOST_STEPS_OF_AN_INNER_SCAN = 4
 _LEAST_STEPS = 4  # Fewer would spend much of a light step on counting.
 _SPARE_REGISTERS = 24
-_LEAD = 1  # In runs of steps.
 
 
 class Reading(NamedTuple):
@@ -52,4 +51,4 @@ def read_ahead(scan: Repeat, code: Program) -> Reading:
         most >= min(room, _MOST_STEPS) > 0 and steps * bytes_of_a_step < 2 * cost.BYTES_IN_FLIGHT
     )
     is_long = scan.counter.below * bytes_of_a_step > cost.BYTES_OF_THE_CACHE / 2
-    return Reading(loads if room else [], steps, _LEAD * steps if starves and is_long else 0)
+    return Reading(loads if room else [], steps, steps if starves and is_long else 0)

@@ -6,7 +6,7 @@ needs another's elements. `shared.py` puts in the barriers for that afterwards.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,10 +28,6 @@ from jax_cwise._compiler.loops.thread import BOOL, Thread
 from jax_cwise._core import cost
 
 
-def is_wide(shape: Sequence[int], team: int) -> bool:
-    return team > 1 and math.prod(shape) > min(team // 2, cost.MOST_NARROW_ELEMENTS)
-
-
 class Team(Thread):
     def __init__(self, rows: Rows, most_instructions: int, spare_registers: int) -> None:
         super().__init__(rows, most_instructions)
@@ -42,10 +38,13 @@ class Team(Thread):
         self._is_first = self.code.compute("{0} == 0", [self.lane], BOOL)
 
     def is_wide(self, shape: Sequence[int]) -> bool:
-        return is_wide(shape, self.size)
+        return self.rows.is_wide(shape)
 
     def turns(self, shape: Sequence[int]) -> list[Turn]:
         return lanes.turns(self.code, self.lane, math.prod(shape))
+
+    def indices_of_own(self, shape: Sequence[int]) -> Iterator[Sequence[Index]]:
+        return (lanes.index_in(self.code, turn, shape) for turn in self.turns(shape))
 
     def has_room_for(self, registers: int) -> bool:
         """Whether so many numbers that never change may stay in each thread's registers."""
@@ -74,9 +73,6 @@ class Team(Thread):
             self.read(source, lanes.index_in(self.code, x, source.shape), may_lift) for x in turns
         ]
 
-    def count_of_own(self, shape: Sequence[int]) -> int:
-        return math.ceil(math.prod(shape) / (self.size if self.is_wide(shape) else 1))
-
     def from_own(self, shape: tuple[int, ...], own: Iterable[Scalar]) -> Array:
         return Spread(shape, tuple(own)) if self.is_wide(shape) else super().from_own(shape, own)
 
@@ -91,8 +87,7 @@ class Team(Thread):
     def filled(self, shape: tuple[int, ...], element: Callable[[Sequence[Index]], Scalar]) -> Array:
         if not self.is_wide(shape):
             return super().filled(shape, element)
-        indices = (lanes.index_in(self.code, turn, shape) for turn in self.turns(shape))
-        return Spread(shape, tuple(map(element, indices)))
+        return Spread(shape, tuple(map(element, self.indices_of_own(shape))))
 
     def mapped(self, function: Callable[..., Scalar], *operands: Array) -> Array:
         shape = np.broadcast_shapes(*(x.shape for x in operands))

@@ -10,6 +10,7 @@ from jax.core import Tracer
 
 from jax_cwise._compiler.ir.graph import Node, Value, identity_of
 from jax_cwise._compiler.loops import expand, rules
+from jax_cwise._compiler.loops.arrays import View
 from jax_cwise._compiler.loops.nest import Choice, Loop, Step
 from jax_cwise._compiler.loops.rules import indexing, moves
 
@@ -25,6 +26,9 @@ class Term(NamedTuple):
     source: Hashable  # An array that is given or computed, or the bits of a literal.
     view: tuple[int | None, ...]  # For each axis, that of the source. None is a repeated one.
 
+    def viewed(self, view: View) -> "Term":
+        return Term(self.source, tuple(i if i is None else self.view[i] for i in view))
+
 
 @dataclasses.dataclass
 class Terms:
@@ -34,7 +38,6 @@ class Terms:
     # Every copy shares these, so that the same work has the same source in all of them.
     _sources: dict[Hashable, object] = dataclasses.field(default_factory=dict)
     _recipes: dict[Hashable, tuple[Node, list[Term]]] = dataclasses.field(default_factory=dict)
-
     _indices: dict[Hashable, Term] = dataclasses.field(default_factory=dict)
 
     def of(self, value: Value) -> Term:
@@ -81,8 +84,7 @@ class Terms:
         if rules.objection_to(node) or node.name in _MAKE_AN_AXIS:
             return {}
         if (view := moves.view_by(node)) is not None:
-            source, axes = operands[0]
-            return {node.outputs[0]: Term(source, tuple(i if i is None else axes[i] for i in view))}
+            return {node.outputs[0]: operands[0].viewed(view)}
         if node.rule.is_elementwise:
             return {node.outputs[0]: self._elementwise(node, operands)}
         if node.name in _PLAIN_WRITES and self._writes_back_what_is_there(node, operands):
@@ -105,7 +107,7 @@ class Terms:
         varying = [i for i in range(rank) if any(x.view[i] is not None for x in operands)]
 
         def recipe(own: Iterable[Term]) -> list[Term]:
-            return [Term(source, tuple(view[i] for i in varying)) for source, view in own]
+            return [term.viewed(varying) for term in own]
 
         source, as_indices = (
             self._source_of(node, *recipe(operands)),
@@ -127,7 +129,7 @@ class Terms:
                 return Term(np.frombuffer(bits, dtype).item(), term.view)
         if (index := self._indices.get(term.source)) is None:
             return term
-        return Term(index.source, tuple(i if i is None else index.view[i] for i in term.view))
+        return index.viewed(term.view)
 
     def _writes_back_what_is_there(self, write: Node, operands: Sequence[Term]) -> bool:
         new = operands[2 if write.name == "scatter" else 1]

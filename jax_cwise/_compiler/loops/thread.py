@@ -157,9 +157,6 @@ class Thread:
         """The elements that this thread works on."""
         return list(self.held(array).flat)
 
-    def count_of_own(self, shape: Sequence[int]) -> int:
-        return math.prod(shape)
-
     def from_own(self, shape: tuple[int, ...], own: Iterable[Scalar]) -> Array:
         return np.array(list(own), object).reshape(shape)
 

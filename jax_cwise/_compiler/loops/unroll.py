@@ -91,7 +91,7 @@ class _Unroller:
 
     def _fresh(self, value: Value) -> Array:
         shape = self.thread.rows.shape_in_a_row(value)
-        self.thread.code.make_room(count := self.thread.count_of_own(shape))
+        self.thread.code.make_room(count := self.thread.rows.elements_in_a_thread(value))
         return self.thread.from_own(shape, (Scalar(dtype_of(value)) for _ in range(count)))
 
     def _flat(self, shares: Iterable[Array]) -> list[Scalar]:

@@ -58,8 +58,7 @@ def check_rows(loop: Loop, rows: Rows) -> None:
 def check_program(code: Program, results: Iterable[Stored]) -> None:
     _check_block(code.body, {code.thread})
     written = _stores_in(code.body)
-    declared = (x.memory for x in program.walk(code.body) if isinstance(x, Declare))
-    for memory in (x for x in declared if x.space is Space.SHARED):
+    for memory in program.declared_in(code.body, Space.SHARED):
         require(written[memory] >= memory.size, "a team writes all of each array that it shares")
     for share in results:
         if isinstance(share.memory, Memory) and share.memory.space is Space.RESULT:

@@ -54,7 +54,7 @@ class Votes:
 
 def find_votes(loop: Loop, before: Sequence[Node], wanted: Set[Value]) -> Votes:
     """`before` is the program up to the loop, and `wanted` is what the rest of it reads."""
-    votes = [x for x in nest.walk(loop) if isinstance(x, Node) and idle.is_a_vote(x)]
+    votes = [x for x in nest.nodes_in(loop) if idle.is_a_vote(x)]
     read, proofs = {*wanted, *nest.read_within(loop)}, dict[Node, Proof]()
 
     def visit(steps: Sequence[Step], terms: Terms) -> None:

@@ -26,12 +26,17 @@ def start_of(thread: Thread, index: Scalar, last: int) -> int | Scalar:
     return thread.clamped(index, last)
 
 
+def starts_of_a_window(
+    thread: Thread, table: Array, indices: Sequence[Array], shape: Sequence[int]
+) -> list[int | Scalar]:
+    limits = zip(indices, table.shape, shape, strict=True)
+    return [start_of(thread, thread.held(i).item(), whole - part) for i, whole, part in limits]
+
+
 def _window(
     thread: Thread, table: Stored, indices: Sequence[Array], shape: Sequence[int]
 ) -> Stored:
-    limits = zip(indices, table.shape, shape, strict=True)
-    starts = [start_of(thread, thread.held(i).item(), whole - part) for i, whole, part in limits]
-    return table.window(starts, shape)
+    return table.window(starts_of_a_window(thread, table, indices, shape), shape)
 
 
 def _to_update(thread: Thread, x: Array) -> Stored:

@@ -5,7 +5,6 @@ from typing import Any
 
 from jax_cwise._compiler.ir.graph import Node
 from jax_cwise._compiler.loops import rules
-from jax_cwise._compiler.loops.team import Team
 from jax_cwise._compiler.loops.thread import Thread
 from jax_cwise._compiler.loops.together import indexing, moves, sums
 
@@ -13,7 +12,6 @@ _WAYS: dict[str, Callable[..., Any]] = indexing.WAYS | moves.WAYS | sums.WAYS
 
 
 def way_to_run(thread: Thread, node: Node) -> Callable[..., Any]:
-    shapes = map(thread.rows.shape_in_a_row, node.inputs + node.outputs)
-    if isinstance(thread, Team) and node.name in _WAYS and any(map(thread.is_wide, shapes)):
+    if node.name in _WAYS and thread.rows.has_a_wide_array(node):
         return _WAYS[node.name]
     return rules.of(node).run

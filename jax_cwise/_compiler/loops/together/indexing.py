@@ -16,6 +16,7 @@ from jax_cwise._compiler.loops.rules.indexing import (
     filler_of,
     fills,
     start_of,
+    starts_of_a_window,
 )
 from jax_cwise._compiler.loops.team import Team
 from jax_cwise._compiler.loops.together.repeats import repeated
@@ -75,10 +76,6 @@ def _within(
     return place, is_inside
 
 
-def _indices_of_own(team: Team, shape: tuple[int, ...]) -> list[Sequence[Index]]:
-    return [lanes.index_in(team.code, turn, shape) for turn in team.turns(shape)]
-
-
 def overlaid(team: Team, x: Array, update: Array, starts: Sequence[int | Scalar]) -> Array:
     source = team.stored(update)
     partial = {i: start for i, start in enumerate(starts) if update.shape[i] < x.shape[i]}
@@ -87,15 +84,13 @@ def overlaid(team: Team, x: Array, update: Array, starts: Sequence[int | Scalar]
         place, is_inside = _within(team, index, partial, update.shape)
         return team.where(is_inside, team.read(source, place), old)
 
-    return team.from_own(x.shape, map(element, team.own(x), _indices_of_own(team, x.shape)))
+    return team.from_own(x.shape, map(element, team.own(x), list(team.indices_of_own(x.shape))))
 
 
 def _dynamic_update(team: Team, node: Node, x: Array, update: Array, *indices: Array) -> Array:
     if arrays.is_updated_in_place(x):
         return rules.of(node).run(team, node, x, update, *indices)
-    limits = zip(indices, x.shape, update.shape, strict=True)
-    starts = [start_of(team, team.held(i).item(), whole - part) for i, whole, part in limits]
-    return overlaid(team, x, update, starts)
+    return overlaid(team, x, update, starts_of_a_window(team, x, indices, update.shape))
 
 
 def _scatter(team: Team, node: Node, x: Array, indices: Array, updates: Array) -> Array:
@@ -105,7 +100,7 @@ def _scatter(team: Team, node: Node, x: Array, indices: Array, updates: Array) -
     windows, source, components = Windows.of(node), team.stored(updates), _components(team, indices)
     of_the_indices, of_the_updates = windows.axes(node)
     counts = {i: size for i, size in zip(of_the_indices, indices.shape, strict=False) if i < 0}
-    combiner, own_indices = COMBINERS[node.name], _indices_of_own(team, x.shape)
+    combiner, own_indices = COMBINERS[node.name], list(team.indices_of_own(x.shape))
     # A window that no index moves starts at 0.
     partial = [
         i for i, size in enumerate(x.shape) if i not in windows.batched and windows.sizes[i] < size
