@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_cwise._core import native
+from jax_cwise._core import native, routes
 
 # It exists only while a program is lowered, and so needs no other rules.
 _call_p = Primitive("cwise_kernel")
@@ -41,9 +41,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: str, **params: Any
     Without them, XLA's dynamic-slice fusion passes pointers into the array that an operand is
     sliced from, or that a result updates. Those may be misaligned, and may overlap each other.
     """
-    rule = jax.ffi.ffi_lowering(
-        native.target_name(op), operand_output_aliases=dict(params["aliases"])
-    )
+    name_of = native.lone_target_name if routes.is_for_one_device(ctx) else native.target_name
+    rule = jax.ffi.ffi_lowering(name_of(op), operand_output_aliases=dict(params["aliases"]))
     # An argument of the program is no slice, and each barrier takes XLA time to compile.
     guarded = (x if main_function_of(x) is not None else _barrier(x) for x in operands)
     results = rule(ctx, *guarded, **dict(params["attributes"]))

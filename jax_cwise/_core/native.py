@@ -27,6 +27,14 @@ def target_name(op: str) -> str:
     return f"jax_cwise_{op}_v1"
 
 
+def lone_target_name(op: str) -> str:
+    """The same without the initialize stage, for which XLA gathers a call's buffers in every run.
+
+    Only a program with collectives needs its kernels loaded before it starts. No export has this.
+    """
+    return f"{target_name(op)}_alone"
+
+
 def kernels() -> Any:
     """The compiled module: see kernels/module.cc."""
     return importlib.import_module(MODULE)
@@ -84,6 +92,7 @@ def why_not_registered() -> str | None:
         )
     for op, handler in module.handlers.items():
         jax.ffi.register_ffi_target(target_name(op), handler, platform="CUDA")
+        jax.ffi.register_ffi_target(lone_target_name(op), handler["execute"], platform="CUDA")
     return None
 
 

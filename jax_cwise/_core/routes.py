@@ -83,6 +83,13 @@ def targets(ctx: mlir.LoweringRuleContext) -> Sequence[int | None]:
     return capabilities(ctx) or (None,)
 
 
+def is_for_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """An export may later be part of a program for several."""
+    module = ctx.module_context
+    is_alone = getattr(module.axis_context, "num_devices", None) == 1
+    return is_alone and not module.lowering_parameters.for_export
+
+
 def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether XLA will leave the call's arrays unpartitioned."""
     context: Any = ctx.module_context.axis_context

@@ -25,7 +25,7 @@ def handler(frame):
     (ctypes.c_int * 2).from_address(metadata + 24)[:] = module.ffi_version
 
 sys.modules["jax_cwise._kernels"] = module = types.SimpleNamespace(**{{
-    "handlers": {{"reciprocal": jax.ffi.pycapsule(handler)}},
+    "handlers": {{"reciprocal": {{"execute": jax.ffi.pycapsule(handler)}}}},
     "ffi_version": (0, 1), "cuda_version": 13000, "architectures": "80-real 90",
     "driver_version": lambda: 13000, {}
 }})

@@ -24,9 +24,10 @@ def _library():
     library.TargetName.restype = ctypes.c_char_p
     library.TargetHandler.restype = ctypes.c_void_p
     for i in range(library.TargetCount()):
-        name = native.target_name(library.TargetName(i).decode())
+        op = library.TargetName(i).decode()
         handler = jax.ffi.pycapsule(ctypes.c_void_p(library.TargetHandler(i)))
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        for name in native.target_name(op), native.lone_target_name(op):
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
     return library
 
 
