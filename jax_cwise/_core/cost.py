@@ -42,6 +42,19 @@ MOST_LEAVES = 500
 # A reduction's two launches cost what about four of XLA's do, and in compiled programs XLA merges
 # half or more of a small tree's launches into their neighbours.
 LEAST_LEAVES = 12
+# It also does a small leaf's work of several levels in one launch, and all their scalars in a few.
+# So where XLA has most of the work, kernels on fewer alike leaves than this save nothing.
+LEAST_TWINS = 8
+
+# ---- XLA's graphs ----
+
+TEST_ON_THE_HOST = 15  # XLA waits for each test of a `while_loop`, unless the loop is in a graph.
+LAUNCHES_ABREAST = 7  # The GPU gets through so many at once faster than the host launches them.
+# A step gets a graph with branches if its GPU is this much busier than its host.
+GPU_OVER_HOST_FOR_BRANCHES = 1.5
+LEAST_PRODUCTS_TO_OVERLAP, SHORT_PRODUCT = 100, 8  # The time includes the work round one.
+# Branches cannot share buffers. A program that then needs more of its device's pool does without.
+SHARE_OF_MEMORY_WITH_BRANCHES = 0.02
 
 # ---- Loops ----
 
@@ -54,6 +67,7 @@ LEAST_GAIN_OF_A_LOOP = 1.25  # A margin for the errors of all this.
 MOST_LOOP_INSTRUCTIONS = 3000  # NVRTC takes about two seconds over so many.
 # A long body may have more, since XLA takes as long over an equation as NVRTC does over these.
 INSTRUCTIONS_FOR_AN_EQUATION, MOST_LOOP_EQUATIONS = 4, 5000
+MOST_INSTRUCTIONS_IN_STAGES = 2500  # For a loop that is written out, with its searches counted.
 MOST_COLUMNS = 32  # A factorisation or a sort is written out for each.
 LEAST_WORK_OF_A_BRANCH = 100  # In instructions. Less is better mixed in with other work.
 REGISTERS_OF_A_THREAD, REGISTERS_FOR_ADDRESSES = 255, 12

@@ -13,6 +13,7 @@ from jax_cwise._compiler.loops.grid import Rows
 from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.plan import LoopPlan, Obstacle, Refusal, Result
 from jax_cwise._compiler.loops.program import Program
+from jax_cwise._compiler.loops.stages import mark_stages
 from jax_cwise._compiler.loops.team import Team
 from jax_cwise._compiler.loops.thread import Thread
 from jax_cwise._compiler.loops.tidy import tidy
@@ -56,7 +57,7 @@ def _program_of(settled: Border, thread: Thread) -> tuple[Call, Program]:
     failures = arguments.write_failures() if nest.can_fail(loop) else None
     unroll(thread, loop, operands, results, failures)
     code = tidy(Program(thread.number, thread.code.statements, rows.team))
-    code = shared.settle(restore_branches(code))
+    code = mark_stages(shared.settle(restore_branches(code)))
     verifier.check_program(code, results.values())
     return arguments, code
 

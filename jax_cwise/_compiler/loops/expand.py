@@ -100,6 +100,9 @@ def stand_in(node: Node) -> Branch:
         raise Refusal(Obstacle.EFFECT, node)
     if changes_nothing(node):
         return Branch([], node.inputs)
+    filled = [x for x in node.inputs if 0 not in x.shape]
+    if node.name == "concatenate" and 0 < len(filled) < len(node.inputs):  # As in a whole `roll`.
+        node = node_like(node, eqn.primitive, filled, node.outputs, **eqn.params)
     if (definition := definitions.of(node)) is not None:
         steps, results = _steps_of(inline(definition), node.inputs, node.origin)
         return Branch([_with_the_source_of(node, step) for step in steps], results)

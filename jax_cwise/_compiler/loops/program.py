@@ -103,6 +103,13 @@ class Variable(NamedTuple):
     last: Scalar
 
 
+class Stages(NamedTuple):
+    """A loop's variable that goes up by one, from 0 or more, and ends it at `limit` or before."""
+
+    variable: Variable
+    limit: int
+
+
 class Repeat(NamedTuple):
     """A scan, or with no counter, a loop that goes on until an `ExitUnless`."""
 
@@ -110,6 +117,7 @@ class Repeat(NamedTuple):
     body: "Block"
     counter: Scalar | None
     reverse: bool
+    stages: Stages | None = None
 
 
 class ExitUnless(NamedTuple):

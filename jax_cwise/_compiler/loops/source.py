@@ -19,6 +19,7 @@ from jax_cwise._compiler.loops.program import (
     Repeat,
     Scalar,
     Space,
+    Stages,
     Statement,
     Store,
     Switch,
@@ -143,11 +144,22 @@ class _Writer:
 
     def _loop(self, loop: Repeat) -> Iterator[str]:
         yield from (self._defined(x.current, self._name(x.first), "") for x in loop.variables)
-        if loop.counter is None:
+        if loop.stages is not None:
+            yield from self._stages(loop, loop.stages)
+        elif loop.counter is None:
             yield _braced("for (;;)", [*self.lines(loop.body), *self._carried_on(loop)])
         else:
             yield from self._scan(loop, loop.counter)
         yield from (self._defined(x.last, self._name(x.current)) for x in loop.variables)
+
+    def _stages(self, loop: Repeat, stages: Stages) -> Iterator[str]:
+        first, current = self._name(stages.variable.first), self._name(stages.variable.current)
+        start = [f"if (stage < {first}) continue;", f"{current} = stage;"]
+        yield "#pragma unroll"
+        yield _braced(
+            f"for (int stage = 0; stage < {stages.limit}; ++stage)",
+            [*start, *self.lines(loop.body), *self._carried_on(loop)],
+        )
 
     def _carried_on(self, loop: Repeat) -> Iterator[str]:
         """One carry may become another, so those are copied before any is changed."""
