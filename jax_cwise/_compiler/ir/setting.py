@@ -53,6 +53,7 @@ class Setting(NamedTuple):
     on_unknown_mesh: bool = False
     in_a_loop: bool = False
     is_a_branch: bool = False
+    is_a_program: bool = False  # Whether it is all of one, which is for one device.
 
     @property
     def is_forced(self) -> bool:

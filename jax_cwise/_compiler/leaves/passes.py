@@ -11,6 +11,7 @@ from jax_cwise._compiler.ir.setting import Argument, Setting, free_axes
 from jax_cwise._compiler.leaves import stages, verifier
 from jax_cwise._compiler.leaves.emit import emit
 from jax_cwise._compiler.leaves.memory import Memory, assign_memory
+from jax_cwise._compiler.leaves.packed_scans import carry_large_packs
 from jax_cwise._compiler.leaves.partition import partition
 from jax_cwise._compiler.leaves.plan import Plan
 from jax_cwise._compiler.leaves.shard import Placement, shard
@@ -43,7 +44,7 @@ def _run_passes(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None) -> Pl
 
     imported = graph or inline(jaxpr, setting.implementation)
     show("import", lambda printer: printer.graph(imported))
-    imported, refusals = replace_loops(imported, setting)
+    imported, refusals = carry_large_packs(replace_loops(imported, setting), setting)
     work = simplify(imported, setting)
     show("simplify", work.text)
     placement = shard(work)
@@ -78,4 +79,5 @@ def _setting_of(
         replaced=replaced,
         in_a_loop=outer.in_a_loop or body.carries is not None,
         is_a_branch=node.name == "cond",
+        is_a_program=False,
     )

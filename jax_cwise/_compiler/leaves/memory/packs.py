@@ -28,12 +28,13 @@ def connect(graph: WorkGraph, placement: Placement, stages: list[Stage], uses: U
     casts = next((x for x in kernels_in(stages) if _only_casts_arguments(x, graph)), Kernel([], []))
     hoisted = [_with_places(region, places, {}) for region in casts.work]
 
-    need_a_buffer = set(graph.results)
+    need_a_buffer, in_shards = set(graph.results), set[Value]()
     writers: dict[Value, Use] = {}
     for number, stage in enumerate(stages):
         for work in stage.work:
             if not isinstance(work, Region) or placement.is_split(work.leaf):
                 need_a_buffer.update(work.inputs)
+                in_shards.update(work.inputs if isinstance(work, Region) else ())
                 continue
             need_a_buffer.update(work.other_inputs)
             whole = (x for x in work.outputs if x not in work.updated and stage is not casts)
@@ -41,8 +42,12 @@ def connect(graph: WorkGraph, placement: Placement, stages: list[Stage], uses: U
 
     stores = collections.Counter(x.value for x in changed)
     copied_out = [x for x in graph.packs.unpacked if x.value in need_a_buffer or x.value in stores]
-    for member in copied_out:
-        del places[member.value]
+    writer_at = {x.place: writers[x.value] for x in changed if x.value in writers}
+    for x, _, place, _ in copied_out:
+        # Kernels read the original if they can, so that the copy dies when XLA has done with it.
+        is_in_time = place not in writer_at or uses.may_overwrite(x, writer_at[place])
+        if x in stores or x in in_shards or not is_in_time:
+            del places[x]
     olds = collections.defaultdict(list)
     for x, place in places.items():
         olds[place].append(x)
