@@ -12,9 +12,10 @@ from collections.abc import Mapping, Sequence, Set
 
 from jax_cwise._compiler.ir.graph import Value
 from jax_cwise._compiler.ir.primitives import Trait
+from jax_cwise._compiler.ir.setting import Reuse
 from jax_cwise._compiler.leaves.codegen import tiling
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.stages import Kernel, Region
+from jax_cwise._compiler.leaves.stages import Kernel, Region, regions_in
 from jax_cwise._compiler.leaves.work import Kind, Makers, Work, WorkGraph
 from jax_cwise._core import cost
 from jax_cwise._core.cost import bytes_of, round_trip
@@ -52,10 +53,19 @@ def casts_of_weights(graph: WorkGraph) -> list[Work]:
     return [node for node, total in zip(casts, held, strict=True) if total <= cost.MOST_HELD_BYTES]
 
 
-def is_lost_beside_loops(kernels: Sequence[Kernel], graph: WorkGraph) -> bool:
-    """Whether kernels would save too little of a program with loops to repay compiling them."""
-    has_loops = any(node.has(Trait.LOOP) for node in graph.nodes)
+def save_too_little(kernels: Sequence[Kernel], graph: WorkGraph) -> bool:
+    """Whether a graph is better off without any of its kernels, though each seems to pay."""
+    regions = regions_in(kernels)
+    most_twins = max(collections.Counter(x.program for x in regions).values(), default=0)
+    is_among_xlas_work = 2 * len({node for x in regions for node in x.nodes}) < len(graph.nodes)
+    if not _is_short(graph) and is_among_xlas_work and most_twins < cost.LEAST_TWINS:
+        return True
+    has_loops = any(node.has(Trait.LOOP) for node in graph.nodes)  # Their time would hide a gain.
     return has_loops and sum(sum(kernel.replaced) for kernel in kernels) < cost.LEAST_LEAVES
+
+
+def _is_short(graph: WorkGraph) -> bool:
+    return not graph.setting.in_a_loop and len(graph.nodes) <= cost.SHORT_PROGRAM
 
 
 def gain_in_launches(kernel: Kernel) -> float:
@@ -81,12 +91,13 @@ class Model:
         self._graph, self._left_to_xla = graph, left_to_xla
         self._heights = graph.most_before(lambda node: node.kind is not Kind.MAP)
         # A short program waits for the host, to which our launches cost about what XLA's do.
-        is_short = not graph.setting.in_a_loop and len(graph.nodes) <= cost.SHORT_PROGRAM
+        is_short = _is_short(graph)
         self._launch = cost.XLA_LAUNCH if is_short else cost.OUR_LAUNCH
         # XLA often does two alike regions in one launch, and needs none for their scalars.
         self._margin = 0 if is_short else cost.XLA_LAUNCH
         puts = [node for node in graph.nodes if node.kind is Kind.PUT]
         self._in_memory = {*graph.outputs, *(node.outputs[0] for node in (*casts, *puts))}
+        self._copied = _results_to_be_copied(graph)
         self._read_elementwise: set[Value] = set()
         self._has_scalar_work: set[Value] = set()
         self._reading_depths: dict[Value, set[int]] = collections.defaultdict(set)
@@ -135,7 +146,8 @@ class Model:
         return any(x in self._left_to_xla and self._heights[x] == height for x in sources)
 
     def _gain(self, region: Region) -> float:
-        gain = cost.XLA_LAUNCH * self.launches_of_xla(region)
+        copies = len(self._copied.intersection(region.outputs))
+        gain = cost.XLA_LAUNCH * (self.launches_of_xla(region) - copies)
         if not region.is_flat:
             gain -= cost.UNTUNED_SHARE * round_trip(region.leaf.aval) / 2
         for source in self._graph.makers_of(region.whole_arrays if region.kept is not None else ()):
@@ -145,6 +157,13 @@ class Model:
             if x not in self._in_memory and _is_computed_on_the_fly(x, self._graph.makers):
                 gain -= (cost.XLA_LAUNCH + round_trip(x.aval)) / len(self._reading_depths[x])
         return gain - sum(round_trip(x.aval) for x in region.outputs if x not in self._in_memory)
+
+
+def _results_to_be_copied(graph: WorkGraph) -> set[Value]:
+    """Those of a branch in a loop that replace an operand which a kernel may not overwrite."""
+    setting = graph.setting
+    pairs = setting.replaced.items() if setting.is_a_branch and setting.in_a_loop else ()
+    return {graph.outputs[r] for r, a in pairs if setting.arguments[a].reuse is Reuse.NO}
 
 
 def _is_computed_on_the_fly(x: Value, makers: Makers) -> bool:

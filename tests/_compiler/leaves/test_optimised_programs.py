@@ -264,3 +264,38 @@ def test_a_value_that_is_returned_twice_gets_buffers_of_its_own(twice):
     # XLA goes wrong where the results are one value until its very last pass.
     for operands in re.findall(r" tuple\((.*?)\)", text[text.index("ENTRY") :]):
         assert len(set(operands.split(", "))) == len(operands.split(", "))
+
+
+@pytest.mark.parametrize(("count", "has_kernels"), [(6, False), (12, True)])
+def test_a_loop_over_a_few_leaves_is_left_to_xla(count, has_kernels, loops_stay_with_xla):
+    def loss(weights, x):
+        for w in weights:
+            x = jax.nn.gelu(x @ w)
+        return x.sum()
+
+    def steps(weights, xs):
+        def step(weights, x):
+            grads = jax.grad(loss)(weights, x)
+            return [w - 0.1 * g for w, g in zip(weights, grads, strict=True)], None
+
+        return lax.scan(step, weights, xs)[0]
+
+    args = [array(64, 64)] * count, array(9, 32, 64)
+    optimised = Optimised(cwise.jit(steps, donate_argnums=0), *placed(args))
+    assert bool(optimised.kernels) == has_kernels
+
+
+@pytest.mark.parametrize("is_a_carry", [True, False])
+def test_a_branch_that_may_keep_its_operands_adds_no_copies(is_a_carry, loops_stay_with_xla):
+    def steps(leaves, flags):
+        def step(leaves, flag):
+            own = leaves if is_a_carry else [x @ (x.T @ x) for x in leaves]
+            new = lax.cond(flag, lambda own: [2 * x + 1 for x in own], lambda own: own, own)
+            return [x @ (x.T @ x) for x in new], None
+
+        return lax.scan(step, leaves, flags)[0]
+
+    args = placed((tree(12), array(9, dtype=bool)))
+    ours, plain = (Optimised(jit(steps, donate_argnums=0), *args) for jit in (cwise.jit, jax.jit))
+    assert ours.copies <= plain.copies and ours.launches <= plain.launches
+    assert bool(ours.kernels) == is_a_carry

@@ -58,9 +58,10 @@ class Buffers:
             return Within(reuse, body.carries)
         positions = {x: position for position, x in enumerate(operands)}
         replaced = enumerate(map(self._replaced.get, node.outputs))
+        passed_on = _passed_on_by_a_branch(node) if self._graph.setting.in_a_loop else {}
         return Within(
             [self._reuse[x] if self._is_free(x, Use(stage, node)) else Reuse.NO for x in operands],
-            {result: positions[x] for result, x in replaced if x in positions},
+            passed_on | {result: positions[x] for result, x in replaced if x in positions},
         )
 
     def _assign(self, region: Region, stage: int) -> None:
@@ -135,3 +136,12 @@ class Buffers:
         products = (operands(y, "mul") for y in terms)
         scaled = (factors for factors in products if any(z.is_scalar for z in factors))
         return options[1:] + terms + columns.join(scaled)
+
+
+def _passed_on_by_a_branch(node: Work) -> dict[int, int]:
+    """The operand that each such result is. XLA wants the other branches to use its buffer too."""
+    results: dict[int, int] = {}
+    for body in node.bodies if node.name == "cond" else ():
+        operands = {x: position for position, x in enumerate(body.graph.inputs)}
+        results |= {operands[x]: i for i, x in enumerate(body.graph.outputs) if x in operands}
+    return {result: operand for operand, result in results.items()}

@@ -56,7 +56,7 @@ def partition(graph: WorkGraph, placement: Placement) -> list[Stage]:
     while (tighter := _tightened(constraints, stages, graph)) is not None:
         constraints, stages = tighter, batches.split(attempt(tighter), graph, placement)
 
-    if not graph.setting.is_forced and cost.is_lost_beside_loops(kernels_in(stages), graph):
+    if not graph.setting.is_forced and cost.save_too_little(kernels_in(stages), graph):
         stages = columns.join(map(_without_a_kernel, stages))
     stages = _without_unread_views(stages, graph)
     return scalars.gather(stages, graph) if graph.setting.is_unsharded else stages
