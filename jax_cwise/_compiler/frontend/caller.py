@@ -40,7 +40,8 @@ def setting(
     arguments = list(map(argument, operands, reuse))
     replaced = _pair_as_jit_does(ctx, operands) if is_whole else {}
     is_lost = mesh is None and not routes.sees_whole_arrays(ctx)
-    return Setting(implementation, arguments, replaced, mesh, on_unknown_mesh=is_lost)
+    is_a_program = is_whole and routes.is_for_one_device(ctx)
+    return Setting(implementation, arguments, replaced, mesh, is_lost, is_a_program=is_a_program)
 
 
 def is_donated(operand: Any) -> bool:

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from jax_cwise._compiler.frontend import wording
+from jax_cwise._compiler.frontend import graphs, wording
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.leaves.plan import KernelStep, Plan
 from jax_cwise._compiler.loops.plan import LoopPlan, Refusal
@@ -54,7 +54,13 @@ def intercept(make_plan: Callable[[], Plan]) -> None:
 
 
 def report(plan: Plan) -> str:
-    return "\n".join([_work(plan), *_host(plan)])
+    return "\n".join([_work(plan), *_graphs(plan), *_host(plan)])
+
+
+def _graphs(plan: Plan) -> Iterator[str]:
+    if chosen := graphs.choose(plan):
+        loops = ", which hold its loops" * (chosen is graphs.Graphs.WITH_LOOPS)
+        yield f"XLA's settings: concurrent graphs{loops}, unless you set options for its graphs"
 
 
 def _host(plan: Plan) -> Iterator[str]:

@@ -5,12 +5,12 @@ from typing import Any
 from jax.interpreters import mlir
 
 from jax_cwise._compiler.cuda import nvrtc
-from jax_cwise._compiler.frontend import caller, execute, explain, repeats
+from jax_cwise._compiler.frontend import caller, execute, explain, graphs, repeats
 from jax_cwise._compiler.ir.graph import Jaxpr
 from jax_cwise._compiler.leaves import passes
 from jax_cwise._compiler.leaves.plan import Plan
 from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._core import compat, routes
+from jax_cwise._core import compat, compiler_options, routes
 from jax_cwise._core.routes import Route
 
 _CONTEXT = ("platforms", "name_stack", "tokens_in", "dim_var_values", "const_lowering", "traceback")
@@ -47,6 +47,8 @@ def lower(
     if implementation == "cuda" and planned.faults:
         reason = f"it found a bug of its own: {planned.faults[0]}"
         raise RuntimeError(f"jax_cwise cannot run fuse with implementation='cuda': {reason}")
+    if is_gpu and (chosen := graphs.choose(planned)):
+        compiler_options.propose(ctx.module_context.module, chosen.value)
     if planned.rewrites:
         results = execute.lower(ctx, *args, plan=planned)
     else:

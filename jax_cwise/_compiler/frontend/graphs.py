@@ -1,0 +1,114 @@
+"""Chooses how XLA builds CUDA graphs of the work that it keeps. docs/fuse.md has the rule."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.primitives import REDUCTION_OF, Trait
+from jax_cwise._compiler.leaves.plan import Plan, XlaStep
+from jax_cwise._compiler.loops import definitions
+from jax_cwise._core import cost
+
+_CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+_WITH_LOOPS = {
+    # XLA's default list, and WHILE.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
+    ),
+    # A loop is one command. If that is too few for a graph, its body gets none either.
+    "xla_gpu_graph_min_graph_size": 1,
+}
+# Their kernels may share memory that XLA does not know of, and count on running in turn.
+_FOREIGN_CALLS = {"ffi_call", "pallas_call", "triton_kernel_call"}
+
+
+class Graphs(enum.Enum):
+    """Each has its compiler options."""
+
+    CONCURRENT = _CONCURRENT
+    WITH_LOOPS = _CONCURRENT | _WITH_LOOPS
+
+
+def choose(plan: Plan) -> Graphs | None:
+    setting = plan.setting
+    if not setting.is_a_program or setting.implementation == "xla" or plan.fault:
+        return None
+    if any(eqn.primitive.name in _FOREIGN_CALLS for eqn in _equations_in(plan.jaxpr.jaxpr)):
+        return None
+
+    once = sum(step.microseconds for step in plan.steps)
+    in_loops = _time_of(plan) - once
+    host = cost.host_time_that_packing_saves(plan.jaxpr.in_avals, plan.jaxpr.out_avals)
+    if in_loops > max(once, host, cost.NEGLIGIBLE_HOST_TIME):
+        if _has_large_arrays(plan):  # Launches are then nothing beside the work.
+            return None
+        return Graphs.WITH_LOOPS if _loops_wait_for_the_host(plan) else Graphs.CONCURRENT
+
+    # A graph with branches takes the host longer to launch, and most of all with one for each leaf.
+    # It pays only among many short products, each of which leaves most of the GPU idle.
+    products = sum(x.has(Trait.PRODUCT) for step in plan.xla_steps for x in step.nodes)
+    are_short = products >= max(cost.LEAST_PRODUCTS_TO_OVERLAP, once / cost.SHORT_PRODUCT)
+    is_busy = once > cost.GPU_OVER_HOST_FOR_BRANCHES * host
+    return Graphs.CONCURRENT if plan.kernels and are_short and is_busy else None
+
+
+def _has_large_arrays(plan: Plan) -> bool:
+    nodes = (x for own in plan.with_bodies for step in own.xla_steps for x in step.nodes)
+    in_memory = (x for node in nodes if node.has(Trait.PRODUCT | Trait.LOOP) for x in node.outputs)
+    return any(cost.bytes_of(x.aval) > cost.MOST_HELD_BYTES for x in in_memory)
+
+
+def _time_of(plan: Plan) -> float:
+    def within(step: XlaStep) -> float:
+        node = step.nodes[0]
+        once = max(map(_time_of, step.bodies), default=0)
+        if _ends_by_a_test(node):
+            return cost.PASSES_OF_A_WHILE_LOOP * (once + cost.TEST_ON_THE_HOST)
+        length = node.eqn.params.get("length") if node.has(Trait.LOOP) else None
+        return length * (once + cost.XLA_LAUNCH_IN_A_LOOP) if isinstance(length, int) else once
+
+    return sum(step.microseconds for step in plan.steps) + sum(map(within, plan.xla_steps))
+
+
+def _loops_wait_for_the_host(plan: Plan) -> bool:
+    """Otherwise a graph for each pass is the quicker kind."""
+    if any(_ends_by_a_test(step.nodes[0]) for own in plan.with_bodies for step in own.xla_steps):
+        return True
+    bodies = [step.bodies[0] for step in plan.xla_steps if _is_a_loop(step)]
+    inner = (step for body in bodies for own in body.with_bodies for step in own.xla_steps)
+    return any(map(_is_a_loop, inner)) or any(map(_is_wide, bodies))
+
+
+def _is_a_loop(step: XlaStep) -> bool:
+    return bool(step.bodies) and step.nodes[0].has(Trait.LOOP)
+
+
+def _is_wide(body: Plan) -> bool:
+    """Whether so much of it overlaps that the GPU would finish before the host had launched it."""
+
+    def is_a_launch(node: Node) -> bool:
+        return node.has(Trait.PRODUCT) or node.name in REDUCTION_OF.values()
+
+    launches = sum(is_a_launch(x) for step in body.xla_steps for x in step.nodes)
+    in_turn = max(body.graph.most_before(is_a_launch).values(), default=0) if body.graph else 0
+    return launches >= cost.LAUNCHES_ABREAST * max(in_turn, 1)
+
+
+def _ends_by_a_test(node: Node) -> bool:
+    """Whether it is a `while_loop`, or a linear solve that holds one."""
+    if node.eqn.primitive.name not in ("linear_solve", "custom_linear_solve"):
+        return node.name == "while"
+    solve = definitions.of(node)
+    return solve is not None and any(
+        x.primitive.name == "while" for x in _equations_in(solve.jaxpr)
+    )
+
+
+def _equations_in(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations_in(inner)
