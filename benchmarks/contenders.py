@@ -1,40 +1,63 @@
 """The ways to compile a whole program."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import timing
-from programs import TRAINING, UPDATES
+from programs import TRAINING
 from programs.parts import Program
-from timing import CONCURRENT, FLAGGED
+from programs.tutorials import TUTORIALS
 
 import jax_cwise as cwise
+from jax_cwise._compiler.frontend.graphs import Graphs
 
 PLAIN, OURS, BY_HAND = "jax.jit", "cwise.jit", "fuse by hand"
 PACKED, FRAMEWORK = "packed", "its own jit"
+# The compiler options that a user could set. Any one keeps `cwise.jit` from choosing.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "serial": {"xla_gpu_command_buffer_scheduling_mode": "LHS"},  # XLA's default.
+    "concurrent": Graphs.CONCURRENT.value,
+    "with loops": Graphs.WITH_LOOPS.value,
+}
 
 
-def labels_for(name: str) -> list[str]:
-    has_flag = jax.default_backend() == "gpu" and name not in UPDATES
-    flagged = [PLAIN + FLAGGED, OURS + FLAGGED] if has_flag else []
-    by_hand = [BY_HAND] if name in TRAINING else []
-    return [*flagged, *by_hand, PLAIN, OURS, PACKED]
+def compile_all(name: str, program: Program, tries_settings: bool) -> Iterator[tuple[str, Any]]:
+    """Each contender's label and step."""
+    by_hand, packed = [BY_HAND] * (name in TRAINING), [PACKED] * (name not in TUTORIALS)
+    for label in PLAIN, OURS, *by_hand, *packed:
+        jitted, args = _jitted(program, label)
+        lowered = jitted.lower(*args)
+        yield label, lowered.compile()
+        if tries_settings and label in (PLAIN, OURS) and jax.default_backend() == "gpu":
+            has_loops = "stablehlo.while" in lowered.as_text()
+            for setting, options in SETTINGS.items():
+                if (label, setting) != (PLAIN, "serial") and (has_loops or setting != "with loops"):
+                    yield with_setting(label, setting), lowered.compile(options)
+
+
+def hides_from_the_profiler(function: Callable[..., Any], *args: Any) -> bool:
+    """The profiler sees no kernels in a loop that is part of a graph."""
+    return "hold its loops" in cwise.jit(function).explain(*args)
+
+
+def with_setting(label: str, setting: str) -> str:
+    return f"{label}, {setting}"
 
 
 def compile_afresh(program: Program, label: str) -> tuple[float, Any]:
     """The seconds that a contender takes to trace and compile, and its step."""
+    return timing.first_call(*_jitted(program, label))
+
+
+def _jitted(program: Program, label: str) -> tuple[Any, Any]:
+    """With the types of its arguments."""
     wrap = functools.partial(cwise.fuse, reuse=(0, 1)) if label == BY_HAND else lambda f: f
     step = program.make_step(wrap)
-    jit: Any = cwise.jit if label.removesuffix(FLAGGED) in (OURS, PACKED) else jax.jit
-    jitted = jit(
-        _on_a_packed_state(step) if label == PACKED else step,
-        donate_argnums=0,
-        compiler_options=CONCURRENT if label.endswith(FLAGGED) else None,
-    )
-    args = jax.eval_shape(functools.partial(fresh_arguments, program, label))
-    return timing.first_call(jitted, args)
+    jit: Any = cwise.jit if label in (OURS, PACKED) else jax.jit
+    jitted = jit(_on_a_packed_state(step) if label == PACKED else step, donate_argnums=0)
+    return jitted, jax.eval_shape(functools.partial(fresh_arguments, program, label))
 
 
 def fresh_arguments(program: Program, label: str) -> tuple[Any, Any]:

@@ -12,7 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 import timing
-from contenders import FRAMEWORK, PACKED, PLAIN, compile_afresh, fresh_arguments, labels_for
+from contenders import (
+    FRAMEWORK,
+    OURS,
+    PACKED,
+    PLAIN,
+    compile_all,
+    fresh_arguments,
+    hides_from_the_profiler,
+)
 from programs import PROGRAMS
 
 LONG_CALL = 60  # In milliseconds. One such call is a turn.
@@ -74,33 +82,34 @@ def _milliseconds(call: Caller, label: str, count: int) -> float:
     return (time.perf_counter() - start) / count * 1e3
 
 
-def profile(call: Caller, figures: Mapping[str, Figures]) -> None:
+def profile(call: Caller, figures: Mapping[str, Figures], calls: int = 1) -> None:
     for label in figures if jax.default_backend() == "gpu" else ():
-        _, events = timing.gpu_events(functools.partial(call, label, 1))
-        figures[label].launches = len(events)
-        figures[label].busy = timing.busy_nanoseconds(events) / 1e6
+        _, events = timing.gpu_events(functools.partial(call, label, calls))
+        figures[label].launches = len(events) // calls
+        figures[label].busy = timing.busy_nanoseconds(events) / 1e6 / calls
 
 
 class Contest:
     """Making one compiles every contender, which other processes may do at the same time."""
 
-    def __init__(self, name: str, tiny: bool) -> None:
+    def __init__(self, name: str, tiny: bool, tries_settings: bool) -> None:
         self._name, self._program = name, PROGRAMS[name](tiny)
-        self._steps, self._figures = {}, {}
-        for label in labels_for(name):
-            _, self._steps[label] = compile_afresh(self._program, label)
-            self._figures[label] = Figures(*memory_of(self._steps[label]))
+        self._steps = dict(compile_all(name, self._program, tries_settings))
+        self._figures = {label: Figures(*memory_of(step)) for label, step in self._steps.items()}
         self._arguments: dict[str, Any] = {}
         if self._program.in_its_framework is not None:
             self._steps[FRAMEWORK], state = self._program.in_its_framework()
             self._figures[FRAMEWORK] = Figures(0, 0)
             self._arguments[FRAMEWORK] = state, self._program.batch
         self._check_agreement()
+        step = self._program.make_step(lambda f: f)
+        is_hidden = hides_from_the_profiler(step, self._program.state, self._program.batch)
+        self._profiled = self._steps.keys() & ({PLAIN} if is_hidden else {PLAIN, OURS, PACKED})
 
     def run(self, seconds: float) -> dict[str, Figures]:
         """Times the contenders. Nothing else may be running."""
         take_turns(self._take_steps, self._figures, seconds)
-        profile(self._take_steps, self._figures)
+        profile(self._take_steps, {label: self._figures[label] for label in self._profiled})
         return self._figures
 
     def _take_steps(self, label: str, count: int) -> Any:

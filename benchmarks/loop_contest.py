@@ -9,7 +9,7 @@ import contest
 import jax
 import numpy as np
 import timing
-from contenders import OURS, PLAIN
+from contenders import OURS, PLAIN, hides_from_the_profiler
 from contest import Figures
 from programs import parts
 from programs.variants import Call, Variant
@@ -120,6 +120,9 @@ class LoopContest:
             self._compiled[label] = functools.partial(compiled, *arguments)
             self._figures[label] = Figures(*contest.memory_of(compiled))
 
+        function, arguments = self._calls[OURS]
+        self._profiled = [PLAIN] if hides_from_the_profiler(function, *arguments) else [PLAIN, OURS]
+
         expected = self._call(PLAIN, 1)
         for label in self._compiled.keys() - {MORE_ROWS, MORE_STEPS}:
             error = np.abs(self._call(label, 1) - expected).max() / np.abs(expected).max()
@@ -129,7 +132,7 @@ class LoopContest:
     def run(self) -> dict[str, Figures]:
         """Times the contenders. Nothing else may be running."""
         contest.take_turns(self._call, self._figures, self._options.seconds)
-        contest.profile(self._call, {x: self._figures[x] for x in (PLAIN, OURS)})
+        contest.profile(self._call, {x: self._figures[x] for x in self._profiled})
         for label in self._figures.keys() - FREE_SETTINGS.keys():
             function, arguments = self._calls[label]
             seconds, _ = timing.first_call(CONTENDERS[label].jit(function), arguments)

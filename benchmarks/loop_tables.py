@@ -32,8 +32,8 @@ def loop_costs(results: Results) -> str:
         larger = [own.get(label) for label in (MORE_ROWS, MORE_STEPS)]
         return [
             f"`{name}`",
-            f"{plain.busy:.2f} : {ours.busy:.3f}",
-            f"{plain.launches} : {ours.launches}",
+            f"{plain.busy:.2f} : {ours.busy:.3f}" if ours.launches else f"{plain.busy:.2f} : ?",
+            f"{plain.launches} : {ours.launches or '?'}",
             f"{plain.temporary_bytes / 1e6:.2f} : {ours.temporary_bytes / 1e6:.2f}",
             f"{plain.first_call:.1f} : {ours.first_call:.1f}",
             *(f"{ours.speed_against(x):.1f}, {x.first_call:.1f} s" if x else "" for x in larger),

@@ -1,24 +1,18 @@
-"""The tables and the chart of whole programs."""
+"""The tables of whole programs."""
 
 import itertools
-import pathlib
 from collections.abc import Callable, Mapping
 
-import chart
-from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
+from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, SETTINGS, with_setting
 from contest import Figures
 from first_calls import LABELS, Seconds
 from pages import table
-from programs import UPDATES
-from timing import FLAGGED
 
 Results = Mapping[str, dict[str, Figures]]
 
-_CHARTED = OURS, PACKED, PLAIN + FLAGGED
-
 
 def speeds(results: Results) -> str:
-    labels = [OURS, PACKED, BY_HAND, PLAIN + FLAGGED, OURS + FLAGGED]
+    labels = [OURS, PACKED, BY_HAND]
 
     def row(name: str, own: dict[str, Figures]) -> list[str]:
         ratios = [f"{own[x].speed_against(own[PLAIN]):.2f}" if x in own else "" for x in labels]
@@ -31,13 +25,28 @@ def speeds(results: Results) -> str:
         for name, own in results.items()
         if FRAMEWORK in own
     ]
-    return table(["Program", f"{PLAIN}, ms", *labels, "Spread"], rows) + "".join(notes)
+    header = ["Program", f"{PLAIN}, ms", *labels, "Spread"]
+    return table(header, rows) + "".join(notes)
+
+
+def settings(results: Results) -> str:
+    """Those of the programs that have loops."""
+
+    def row(name: str, own: dict[str, Figures]) -> list[str]:
+        def speed(label: str, setting: str) -> float:
+            return own.get(with_setting(label, setting), own[PLAIN]).speed_against(own[PLAIN])
+
+        return [f"`{name}`", *(f"{speed(PLAIN, x):.2f} : {speed(OURS, x):.2f}" for x in SETTINGS)]
+
+    tried = {with_setting(OURS, x) for x in SETTINGS}
+    rows = (row(name, own) for name, own in results.items() if tried <= own.keys())
+    return table(["Program", *SETTINGS], rows)
 
 
 def costs(results: Results) -> str:
     columns: dict[str, Callable[[Figures], str]] = {
-        "GPU busy, ms": lambda own: f"{own.busy:.2f}",
-        "Launches": lambda own: str(own.launches),
+        "GPU busy, ms": lambda own: f"{own.busy:.2f}" if own.launches else "?",
+        "Launches": lambda own: str(own.launches or "?"),
         "Temporary MB": lambda own: f"{own.temporary_bytes / 1e6:.0f}",
     }
 
@@ -45,7 +54,8 @@ def costs(results: Results) -> str:
         three = own[PLAIN], own[OURS], own[PACKED]
         return [f"`{name}`", *(" : ".join(map(cell, three)) for cell in columns.values())]
 
-    return table(["Program", *columns], (row(name, own) for name, own in results.items()))
+    rows = (row(name, own) for name, own in results.items() if PACKED in own)
+    return table(["Program", *columns], rows)
 
 
 def first_calls(results: Mapping[str, Seconds]) -> str:
@@ -58,11 +68,3 @@ def first_calls(results: Mapping[str, Seconds]) -> str:
 
     ratios = [f"{contender} over {peer}" for peer, contender in pairs]
     return table(["Program", *(f"{label}, s" for label in LABELS), *ratios], map(row, results))
-
-
-def draw(results: Results, device: str, file: pathlib.Path) -> None:
-    def row(own: dict[str, Figures]) -> dict[str, float]:
-        return {x: own[x].speed_against(own[PLAIN]) for x in _CHARTED if x in own}
-
-    rows = {name: row(own) for name, own in results.items() if name not in UPDATES}
-    chart.draw(rows, f"Speed of a whole step relative to {PLAIN}, {device}", file)

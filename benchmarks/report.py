@@ -1,4 +1,4 @@
-"""Writes the tables and the chart into the docs, from the benchmarks' JSON.
+"""Writes the tables and the map into the docs, from the benchmarks' JSON.
 
 Where several files have a program or a case, the last one counts.
 """
@@ -10,11 +10,13 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import against_peers
 import case_tables
 import loop_contest
 import loop_tables
 import pages
 import program_tables
+import sweep_map
 from case import Result
 from contest import Figures
 from programs import PROGRAMS
@@ -47,8 +49,18 @@ def _report_steps(runs: list[Any], docs: pathlib.Path) -> None:
     tables = program_tables.speeds, program_tables.costs
     sections = {"setting": _settings(runs), **{x.__name__: x(results) for x in tables}}
     pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
-    devices = " and ".join(dict.fromkeys(stored["device"] for stored in runs))
-    program_tables.draw(results, devices, docs / "speed.png")
+
+
+def _report_settings(runs: list[Any], docs: pathlib.Path) -> None:
+    table = program_tables.settings(_as_figures(_by_program(runs, "settings")))
+    sections = {"settings": f"{_settings(runs)}\n\n{table}"}
+    pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
+
+
+def _report_peers(runs: list[Any], docs: pathlib.Path) -> None:
+    results = _as_figures(_by_program(runs, "peers", against_peers.CONTESTS))
+    sections = {"peers": f"{_settings(runs)}\n\n{against_peers.peers(results)}"}
+    pages.rewrite(docs / "performance.md", lambda kind, _: sections.get(kind))
 
 
 def _report_first_calls(runs: list[Any], docs: pathlib.Path) -> None:
@@ -92,6 +104,12 @@ def main() -> None:
         _report_first_calls(of_first_calls, options.docs)
     if of_loops := [stored for stored in runs if "loops" in stored]:
         _report_loops(of_loops, options.docs)
+    if of_settings := [stored for stored in runs if "settings" in stored]:
+        _report_settings(of_settings, options.docs)
+    if of_peers := [stored for stored in runs if "peers" in stored]:
+        _report_peers(of_peers, options.docs)
+    for stored in (stored for stored in runs if "sweep" in stored):
+        sweep_map.draw(stored["sweep"], _setting(stored), options.docs / "sweep.png")
     if of_cases := [stored for stored in runs if isinstance(stored.get("results"), list)]:
         _report_cases(of_cases, options.docs)
 

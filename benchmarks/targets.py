@@ -1,13 +1,13 @@
 """What the whole programs should reach."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
+from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN, SETTINGS, with_setting
 from contest import Figures
 from first_calls import Seconds
 from programs import NOTHING_TO_GAIN
-from timing import FLAGGED
 
 _SPEEDS = {
     "gpt2-8x1024": 1.02,
@@ -28,7 +28,6 @@ _PACKED_SPEEDS = {
     "update-resnet50": 3.0,
     "update-lora": 3.0,
 }
-_SCANS = "sac", "sac-8-seeds", "pinn", "lbfgs", "dp-sgd", "ppo"
 _TRANSFORMERS = "gpt2-8x1024", "gpt2-4x128", "lora-4x128", "small-gpt"
 
 
@@ -52,10 +51,10 @@ class Target(NamedTuple):
 
 
 def _all_for(name: str) -> Iterator[Target]:
-    yield Target("speed", OURS, PLAIN, _SPEEDS.get(name, 0.98))
+    yield Target("speed", OURS, PLAIN, _SPEEDS.get(name, 0.99))
     yield Target("speed", OURS, BY_HAND, 0.99)
-    if name in _SCANS:
-        yield Target("speed", OURS + FLAGGED, PLAIN + FLAGGED, 1.0)
+    for label, setting in itertools.product((OURS, PLAIN), SETTINGS):
+        yield Target("speed", OURS, with_setting(label, setting), 0.95)
 
     if name in _PACKED_SPEEDS:
         yield Target("speed", PACKED, PLAIN, _PACKED_SPEEDS[name])

@@ -12,26 +12,25 @@ from typing import Any
 import first_calls
 import program_tables
 import targets
-from contenders import BY_HAND, FRAMEWORK, OURS, PACKED, PLAIN
+from contenders import PLAIN
 from contest import Contest, Figures
 from programs import PROGRAMS
-from timing import FLAGGED
+from programs.tutorials import TUTORIALS
 from workers import Crew
 
 
-def _prepare(name: str, tiny: bool, seconds: float) -> Callable[[], dict[str, Figures]]:
-    return functools.partial(Contest(name, tiny).run, seconds)
+def _prepare(name: str, options: Any) -> Callable[[], dict[str, Figures]]:
+    return functools.partial(Contest(name, options.tiny, options.settings).run, options.seconds)
 
 
 def describe(name: str, figures: dict[str, Figures]) -> Iterator[str]:
-    yield f"{name:18}      ms  speed  spread  busy ms  launches  temporary MB"
-    for label in PLAIN, OURS, PACKED, BY_HAND, PLAIN + FLAGGED, OURS + FLAGGED, FRAMEWORK:
-        if own := figures.get(label):
-            yield (
-                f"  {label:16}{own.wall:8.3f}{own.speed_against(figures[PLAIN]):7.3f}"
-                f"{own.spread:8.0%}{own.busy:9.3f}{own.launches:10}"
-                f"{own.temporary_bytes / 1e6:14.1f}"
-            )
+    yield f"{name:24}      ms  speed  spread  busy ms  launches  temporary MB"
+    for label, own in figures.items():
+        yield (
+            f"  {label:22}{own.wall:8.3f}{own.speed_against(figures[PLAIN]):7.3f}"
+            f"{own.spread:8.0%}{own.busy:9.3f}{own.launches:10}"
+            f"{own.temporary_bytes / 1e6:14.1f}"
+        )
     for miss in targets.missed(name, figures):
         yield (
             f"  MISS: {miss.figure} of {miss.contender} over {miss.peer} is "
@@ -39,14 +38,14 @@ def describe(name: str, figures: dict[str, Figures]) -> Iterator[str]:
         )
 
 
-def _time_steps(crew: Crew, names: list[str], tiny: bool, seconds: float) -> Iterator[Any]:
+def _time_steps(crew: Crew, names: list[str], options: Any) -> Iterator[Any]:
     """After each program, what there is to store."""
     results = {}
-    jobs = {name: functools.partial(_prepare, name, tiny, seconds) for name in names}
+    jobs = {name: functools.partial(_prepare, name, options) for name in names}
     for name, figures in crew.run(jobs):
         print(*describe(name, figures), sep="\n", flush=True)
         results[name] = {label: dataclasses.asdict(own) for label, own in figures.items()}
-        yield {"results": results}
+        yield {"settings" if options.settings else "results": results}
 
 
 def _time_first_calls(crew: Crew, names: list[str], tiny: bool) -> Iterator[Any]:
@@ -66,6 +65,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="shrink the programs, for a CPU")
     parser.add_argument("--seconds", type=float, default=12, help="the longest to time a program")
     parser.add_argument("--first-calls", action="store_true", help="time compiling, and no steps")
+    parser.add_argument("--settings", action="store_true", help="try each of XLA's graph settings")
     parser.add_argument("--json", type=pathlib.Path, help="write every figure to this file")
     options = parser.parse_args()
     if not (names := [name for name in PROGRAMS if re.search(options.filter, name)]):
@@ -73,9 +73,9 @@ def main() -> None:
 
     crew = Crew()
     if options.first_calls:
-        progress = _time_first_calls(crew, names, options.tiny)
+        progress = _time_first_calls(crew, [x for x in names if x not in TUTORIALS], options.tiny)
     else:
-        progress = _time_steps(crew, names, options.tiny, options.seconds)
+        progress = _time_steps(crew, names, options)
     for measured in progress:
         if options.json:
             options.json.write_text(json.dumps({**crew.setting, **measured}))

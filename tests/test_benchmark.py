@@ -72,7 +72,17 @@ def test_whole_programs_are_checked_and_reported(tmp_path):
     text = page.read_text()
     assert text.index("| `sac` |") < text.index("| `nnx` |")
     assert "stale" not in text and text.endswith("<!-- end -->\nafter")
-    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_sweep_is_drawn(tmp_path):
+    file = tmp_path / "sweep.json"
+    options = ["--tiny", "--seconds=0", "--json", file]
+    subprocess.run([sys.executable, PROGRAM.with_name("sweep.py"), *options], check=True)
+    assert len(json.loads(file.read_text())["sweep"]) == 16
+    command = [sys.executable, PROGRAM.with_name("report.py"), file, "--docs", tmp_path]
+    subprocess.run(command, check=True)
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

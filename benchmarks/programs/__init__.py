@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from programs import frameworks, learners, others, ppo, resnet, transformer, updates
 from programs.parts import Program
+from programs.tutorials import TUTORIALS
 
 Builder = Callable[[bool], Program]
 
@@ -34,4 +35,4 @@ UPDATES: dict[str, Builder] = {
     "update-resnet50": functools.partial(updates.alone, "ResNet-50"),
     "update-lora": functools.partial(updates.alone, "LoRA"),
 }
-PROGRAMS = TRAINING | UPDATES | {"rollout": ppo.rollout} | NOTHING_TO_GAIN
+PROGRAMS = TRAINING | UPDATES | {"rollout": ppo.rollout} | NOTHING_TO_GAIN | TUTORIALS
