@@ -285,6 +285,7 @@ def test_a_loop_over_a_few_leaves_is_left_to_xla(count, has_kernels, loops_stay_
     assert bool(optimised.kernels) == has_kernels
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA copies what any branch returns")
 @pytest.mark.parametrize("is_a_carry", [True, False])
 def test_a_branch_that_may_keep_its_operands_adds_no_copies(is_a_carry, loops_stay_with_xla):
     def steps(leaves, flags):
