@@ -27,9 +27,11 @@ def loop_speeds(results: Results) -> str:
 
 
 def loop_costs(results: Results) -> str:
+    growths = [x for x in (MORE_ROWS, MORE_STEPS) if any(x in own for own in results.values())]
+
     def row(name: str, own: Mapping[str, Figures]) -> list[str]:
         plain, ours = own[PLAIN], own[OURS]
-        larger = [own.get(label) for label in (MORE_ROWS, MORE_STEPS)]
+        larger = [own.get(label) for label in growths]
         return [
             f"`{name}`",
             f"{plain.busy:.2f} : {ours.busy:.3f}" if ours.launches else f"{plain.busy:.2f} : ?",
@@ -39,5 +41,5 @@ def loop_costs(results: Results) -> str:
             *(f"{ours.speed_against(x):.1f}, {x.first_call:.1f} s" if x else "" for x in larger),
         ]
 
-    figures = ["GPU busy, ms", "Launches", "Temporary MB", "First call, s", MORE_ROWS, MORE_STEPS]
+    figures = ["GPU busy, ms", "Launches", "Temporary MB", "First call, s", *growths]
     return table(["Program", *figures], map(row, results, results.values()))
