@@ -1,5 +1,8 @@
 """Irregular random programs, each known by a number, and two ways to check one.
 
+They have operands that leaves of different sizes share, uniform results, packed arguments and
+carries, mixed dtypes, nested control flow, tokens and uneven shardings.
+
 Run as a script, this checks values until its time is up, and prints each program that fails.
 """
 

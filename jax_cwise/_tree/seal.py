@@ -1,7 +1,8 @@
 """The first leaf of every `Packed`, which holds nothing, and refuses to be read as an array.
 
 Code that takes a `Packed` for its tree goes through all its leaves, so it stops at this one. The
-others stay plain arrays, which kernels can read and derivatives can pass through.
+others stay plain arrays, which kernels can read and derivatives can pass through. With an opaque
+dtype, a filter for floats, as in `eqx.filter_grad`, would pass over them and train nothing.
 
 JAX carries just one kind of array without doing arithmetic on it: a PRNG key. So the seal is a key
 of no bits, whose dtype is named for what to do. JAX's own errors then say that.

@@ -1,4 +1,17 @@
-"""Runs the real kernels and handlers on CPU devices. See docs/testing.md."""
+"""Runs the real kernels and handlers on CPU devices.
+
+The host's compiler builds them, and generated source too, into build/emulator. Each CUDA thread is
+a fibre. Inline PTX becomes a call to the function of its opcode's name in include/device.h, which
+is where a new intrinsic goes too.
+
+It is stricter than a GPU:
+
+- Results and scratch start as NaNs. A write outside them is an error, and so is an element of a
+  result that nobody wrote. A new op that has scratch goes in the list in targets.cc.
+- Warps and blocks run in varying orders, so a missing barrier changes the result.
+- A warp that splits at a shuffle, or a kernel that is first loaded at its launch, is an error.
+- test_emulator.py runs every path through the traversals, and a loop, under AddressSanitizer.
+"""
 
 import contextlib
 import ctypes

@@ -5,6 +5,6 @@ Tracing: `api` and `jit` trace a function into the `primitive`, with the help of
 
 Lowering: `lowering` has a plan made from what the `caller` says of the arguments. `execute` runs
 it in an `environment`, with its `loops`, and with a kernel on each of the `shards`. `repeats`
-guards the results. `explain` gives the same plan its `wording`, and `packs` gives a lone `pack`
-or `unpack` a plan.
+guards the results, and `graphs` chooses XLA's settings. `explain` gives the same plan its
+`wording`, and `packs` gives a lone `pack` or `unpack` a plan.
 """

@@ -1,5 +1,9 @@
 """Proves that a row which votes to end a loop does so from then on, and that it only idles.
 
+It assumes that the row's flag is false, and looks whether each carry that is read comes back with
+the term that it had. Equinox masks by a carried flag and tests another, so it also proves by
+induction that the two agree.
+
 A proof follows one row, and takes all of its flags to be alike. So it holds only if the axes of
 those flags turn out to be row axes.
 """

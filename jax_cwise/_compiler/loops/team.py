@@ -1,8 +1,8 @@
 """What rules write a program with when several threads work on one row.
 
-They all take the same path through it. Each holds a narrow array whole, and works on it as one
-thread would. A wide array is `Spread` over them, and goes through shared memory when a thread
-needs another's elements. `shared.py` puts in the barriers for that afterwards.
+They are part of a warp, or a whole block, and all take the same path. Each holds a narrow array
+whole, and works on it as one thread would. A wide array is `Spread` over them, and goes through
+shared memory when a thread needs another's elements. `shared.py` puts in the barriers afterwards.
 """
 
 import math

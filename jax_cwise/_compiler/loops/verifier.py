@@ -1,4 +1,9 @@
-"""Checks a loop's rows against its equations, and its program against itself."""
+"""Checks a loop's rows against its equations, and its program against itself.
+
+No equation may mix a row axis, and no sum over rows may be forgotten. In the program, numbers are
+made before they are used, carries keep their types, every access is in bounds, and each result is
+written once, or by a team at least once.
+"""
 
 import collections
 import math

@@ -1,4 +1,7 @@
-"""`fuse(f)` against `jit(f)` on random programs. `--differential` runs more of them."""
+"""`fuse(f)` against `jit(f)` on random programs. `--differential` runs more of them.
+
+Values stay small multiples of a half, so results must be equal. A test's name has its seed.
+"""
 
 import itertools
 import math

@@ -1,4 +1,9 @@
-"""A team's reductions and products. A *group* of its threads works on each element of a result."""
+"""A team's reductions and products. A *group* of its threads works on each element of a result.
+
+A group has 1 to 32 threads, which add their parts by shuffles. Its size is chosen by how a warp's
+reads fall on cache lines and banks. Weights stay in registers while there is room, and otherwise
+the sum is a loop.
+"""
 
 import dataclasses
 import functools
