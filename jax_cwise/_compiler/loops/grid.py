@@ -1,7 +1,6 @@
 """Which axes of a loop's values are rows, and how threads are laid over them.
 
-Row axes that no value has together, such as those of two leaves, lie along one dimension of the
-grid. A value that lacks a row axis is computed by each thread along it, and the first stores it.
+A value that lacks a row axis is computed by each thread along it, and the first stores it.
 """
 
 import dataclasses

@@ -1,6 +1,6 @@
 """How far ahead a scan reads its `xs`. Its step is compiled as many times over.
 
-That depends on the free registers, the step's length and the number of rows.
+The distance depends on the free registers, the step's length and the number of rows.
 """
 
 from typing import NamedTuple
