@@ -199,7 +199,14 @@ class RandomLoop:
         return [[jnp.asarray(rng.integers(-9, 10, x, "i4")) for x in own] for own in self.shapes]
 
     def jitted(self):
-        return cwise.jit(self.function, donate_argnums=(0,) if self.is_donated else ())
+        known = self.arguments()
+
+        def closing_over_some(*given):
+            return self.function(
+                *(known[i] if self.seed % 7 == i else x for i, x in enumerate(given))
+            )
+
+        return cwise.jit(closing_over_some, donate_argnums=(0,) if self.is_donated else ())
 
     @contextlib.contextmanager
     def setting(self):

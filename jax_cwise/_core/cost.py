@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 import jax
+import numpy as np
 
 from jax_cwise._core import columns
 from jax_cwise._core.arguments import Implementation
@@ -49,6 +50,7 @@ LEAST_TWINS = 8
 # ---- XLA's graphs ----
 
 TEST_ON_THE_HOST = 15  # XLA waits for each test of a `while_loop`, unless the loop is in a graph.
+LAUNCHES_OF_A_GRAPH = 5  # XLA makes none of fewer.
 LAUNCHES_ABREAST = 7  # The GPU gets through so many at once faster than the host launches them.
 # A step gets a graph with branches if its GPU is this much busier than its host.
 GPU_OVER_HOST_FOR_BRANCHES = 1.5
@@ -75,6 +77,7 @@ SLOWDOWN_BY_SPILLS = 3
 MOST_SEARCHED_ELEMENTS = 48  # A longer array that has a traced index goes to memory.
 MOST_CARRIED_ELEMENTS = 16  # A longer carry that is only indexed and updated stays in memory.
 MOST_LIFTED_ELEMENTS = 64  # A longer constant is read where it is used, and not kept in registers.
+MOST_ELEMENTS_IN_SOURCE = 256  # A longer constant is an operand.
 # The driver sets this much aside for every thread that the GPU can hold, outside XLA's pool.
 MOST_BYTES_OF_A_THREAD = 1024
 INSTRUCTIONS_THAT_HIDE_A_LOAD = 768
@@ -111,6 +114,12 @@ def tree_kernel_pays(op: str, operands: Sequence[Sequence[Aval]]) -> bool:
     # Otherwise the bytes must outweigh our launch, and one for each leaf that XLA cannot fuse.
     traffic = sum(max(map(round_trip, leaf)) for leaf in leaves)
     return traffic >= OUR_LAUNCH + XLA_LAUNCH * len(leaves)
+
+
+def is_a_small_table(aval: Aval) -> bool:
+    """Whether a loop's kernel takes it into its source, if it is a constant."""
+    is_numeric = isinstance(getattr(aval, "dtype", None), np.dtype)
+    return is_numeric and 0 < bytes_of(aval) <= MOST_ELEMENTS_IN_SOURCE * aval.dtype.itemsize
 
 
 def most_bytes_to_pack() -> int:

@@ -32,11 +32,15 @@ def has_a_c_type(aval: Any) -> bool:
     return getattr(aval, "dtype", None) in C_TYPES  # A token has no dtype.
 
 
+def bits_of(array: np.ndarray) -> np.ndarray:
+    return array.view(f"u{array.dtype.itemsize}")
+
+
 def literal_text(value: np.ndarray) -> str:
     """An expression with exactly the value's bits."""
     if value.dtype.kind == "c":
         parts = (literal_text(np.asarray(part)) for part in (value.real, value.imag))
         return f"{ALL_C_TYPES[value.dtype]}({', '.join(parts)})"
-    bits = np.dtype(f"u{value.dtype.itemsize}")
-    as_bits = f"static_cast<{C_TYPES[bits]}>({int(np.asarray(value).view(bits)):#x}ull)"
+    bits = bits_of(np.asarray(value))
+    as_bits = f"static_cast<{C_TYPES[bits.dtype]}>({int(bits):#x}ull)"
     return f"BitCast<{C_TYPES[value.dtype]}>({as_bits})"

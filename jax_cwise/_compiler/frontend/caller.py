@@ -1,20 +1,22 @@
 """What the program's `jit` says of a fused function's operands: their donation and sharding.
 
-No type holds that, but JAX writes it on the arguments of the module's main function. An operand
-that is no such argument has nothing said of it, which costs speed at most.
+No type holds that, but JAX writes it on the arguments of the module's main function. What the
+program closes over is a constant there. Any other operand has nothing said of it, which costs speed
+at most.
 """
 
 import collections
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
 from jax_cwise._compiler.ir.setting import Argument, Reuse, Setting, Spread
-from jax_cwise._core import routes, sharding
+from jax_cwise._core import cost, routes, sharding
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.custom_call import main_function_of
 from jax_cwise._core.sharding import Aval
@@ -33,11 +35,12 @@ def setting(
         mesh = sharding.mesh_of([*ctx.avals_in, *(ctx.avals_out or ())]) or _stated_mesh(operands)
     is_whole = _is_whole_program(ctx, operands)
 
-    def argument(x: Any, is_named: bool) -> Argument:
+    def argument(x: Any, aval: Aval, is_named: bool) -> Argument:
         unnamed = (Reuse.YES if is_whole else Reuse.IF_ADDED_TO) if is_donated(x) else Reuse.NO
-        return Argument(_name(x), Reuse.YES if is_named else unnamed, _spread(x, mesh))
+        own = Reuse.YES if is_named else unnamed
+        return Argument(_name(x), own, _spread(x, mesh), _contents(x, aval))
 
-    arguments = list(map(argument, operands, reuse))
+    arguments = list(map(argument, operands, ctx.avals_in, reuse))
     replaced = _pair_as_jit_does(ctx, operands) if is_whole else {}
     is_lost = mesh is None and not routes.sees_whole_arrays(ctx)
     is_a_program = is_whole and routes.is_for_one_device(ctx)
@@ -94,6 +97,14 @@ def _name(operand: Any) -> str:
     return (
         getattr(operand.location, "name_str", "") if main_function_of(operand) is not None else ""
     )
+
+
+def _contents(operand: Any, aval: Aval) -> np.ndarray | None:
+    maker = getattr(operand, "owner", None)
+    if not isinstance(maker, stablehlo.ConstantOp) or not cost.is_a_small_table(aval):
+        return None
+    is_readable = issubclass(aval.dtype.type, np.bool_ | np.integer | np.floating)  # By MLIR.
+    return np.array(maker.value) if is_readable else None
 
 
 def _stated_sharding(operand: Any) -> Any:

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.sharding import AxisType
 
 from jax_cwise._core.arguments import Implementation
@@ -42,6 +43,7 @@ class Argument(NamedTuple):
     name: str = ""
     reuse: Reuse = Reuse.NO
     spread: Spread | None = None
+    contents: np.ndarray | None = None  # If it is a small constant of the program.
 
 
 class Setting(NamedTuple):

@@ -67,10 +67,15 @@ def _setting_of(
     body: Body, node: Work, work: WorkGraph, placement: Placement, memory: Memory
 ) -> Setting:
     outer = work.setting
-    known = work.arguments
-    own_names = (known.get(x, Argument()).name for x in node.inputs[body.first_operand :])
+    given = [work.arguments.get(x, Argument()) for x in node.inputs[body.first_operand :]]
+    changing = {*(body.carries or {}).values(), *body.sliced}
+    contents = (
+        None if i in changing or node.name == "shard_map" else x.contents
+        for i, x in enumerate(given)
+    )
     reuse, replaced = memory.within[node]
-    arguments = list(map(Argument, own_names, reuse, placement.spreads_within(node, body)))
+    spreads = placement.spreads_within(node, body)
+    arguments = list(map(Argument, (x.name for x in given), reuse, spreads, contents))
     if node.name == "shard_map":
         mesh = sharding.mesh_of([*body.jaxpr.in_avals, *body.jaxpr.out_avals])
         outer = outer._replace(mesh=mesh if free_axes(mesh) else None, on_unknown_mesh=False)

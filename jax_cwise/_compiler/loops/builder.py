@@ -60,6 +60,8 @@ class Builder:
         return self._once(statement, (text, dtype, *operands), self._outermost_for(operands))
 
     def load(self, memory: Memory, offset: Offset, may_lift: bool) -> Scalar:
+        if memory.contents is not None and not offset.terms:
+            return self.literal(memory.contents[offset.constant], memory.dtype)
         statement = Load(Scalar(memory.dtype), memory, offset)
         if memory.space not in (Space.OPERAND, Space.SHARED):  # It may change.
             self.add(statement)

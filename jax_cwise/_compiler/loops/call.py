@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_cwise._compiler.cuda import launch, records
 from jax_cwise._compiler.cuda.records import Address, Buffer, Field
-from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES
+from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, C_TYPES
 from jax_cwise._compiler.ir.graph import Value, literal
 from jax_cwise._compiler.ir.setting import Axes
 from jax_cwise._compiler.loops import arrays, source
@@ -61,11 +61,14 @@ class Call:
     def results(self) -> list[Slot]:
         return [*self._written, *(result for _, result in self._overwritten)]
 
-    def read(self, value: Value, port: Port) -> Stored:
+    def read(self, value: Value, port: Port, contents: np.ndarray | None) -> Stored:
         if (known := literal(port.array)) is not None:
             shape = self._rows.shape_in_a_row(value)
             return Stored(self._thread.code.literal(known, known.dtype), shape, (0,) * len(shape))
         slot = self._slot(value, port, Space.OPERAND)
+        if contents is not None and contents.dtype in C_TYPES and not any(slot.split):
+            table = dataclasses.replace(slot.memory, contents=contents.ravel())
+            return self._share(value, port, slot._replace(memory=table))
         return self._share(value, port, self._read.setdefault((port.array, slot.split), slot))
 
     def write(self, value: Value, port: Port) -> Stored:

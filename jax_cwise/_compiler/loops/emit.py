@@ -48,7 +48,9 @@ def _program_of(settled: Border, thread: Thread) -> tuple[Call, Program]:
             old = settled.firsts[first]
             operands[first], results[last] = arguments.overwrite(first, old, last, is_in_place)
     operands |= {
-        x: arguments.read(x, own) for x, own in settled.operands.items() if x not in operands
+        x: arguments.read(x, own, settled.surroundings.contents_of(own.array))
+        for x, own in settled.operands.items()
+        if x not in operands
     }
     results |= {
         x: arguments.write(x, own) for x, own in settled.results.items() if x not in results

@@ -28,6 +28,7 @@ from jax_cwise._compiler.loops.border import Border
 from jax_cwise._compiler.loops.expand import expand
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.nest import Loop
+from jax_cwise._compiler.loops.overwrites import without_whole_overwrites
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal, loop_p
 from jax_cwise._compiler.loops.prune import pruned
 from jax_cwise._compiler.loops.rows import find_rows
@@ -49,7 +50,7 @@ def replace_loops(graph: Graph[Node], setting: Setting) -> Outcome:
     graph = _replace_regions(graph, setting) if setting.mesh is None else graph
     if not any(x.has(Trait.LOOP) for x in graph.nodes):
         return Outcome(graph, {})
-    graph, refusals = graph.without_dead_nodes(), {}
+    graph, refusals = without_whole_overwrites(graph).without_dead_nodes(), {}
     for node in [x for x in graph.nodes if x.has(Trait.LOOP) and x.bodies]:
         try:
             stand_ins = _run_passes(node, Surroundings.of(graph, setting), setting)

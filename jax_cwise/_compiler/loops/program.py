@@ -61,6 +61,7 @@ class Memory:
     space: Space
     dtype: np.dtype
     size: int
+    contents: np.ndarray | None = None  # Those of a constant, which the source then holds.
 
     @property
     def bytes(self) -> int:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax_cwise._compiler.cuda import records
-from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, literal_text
+from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, bits_of, literal_text
 from jax_cwise._compiler.loops import program, streams
 from jax_cwise._compiler.loops.program import (
     Barrier,
@@ -50,7 +50,7 @@ def write(code: Program, fields: Mapping[Memory, records.Field], block_size: int
         arrays=records.declare("Arrays", list(fields.values())),
         block_size=block_size,
         threads=code.thread.below,
-        body=_indented([*_team_of(code, block_size), *writer.lines(code.body)]),
+        body=_indented([*_team_of(code, block_size), *writer.tables(), *writer.lines(code.body)]),
     )
 
 
@@ -75,6 +75,16 @@ class _Writer:
         for statement in block:
             yield from self._lines_of(statement)
 
+    def tables(self) -> Iterator[str]:
+        """The compiler folds a read of one once it knows the index, as it does in a stage."""
+        read = (x.memory for x in program.walk(self._code.body) if isinstance(x, Load))
+        for memory in dict.fromkeys(read):
+            if memory.contents is not None:
+                bits = bits_of(memory.contents)
+                numbers = ", ".join(f"{x:#x}" for x in bits.tolist())
+                element = ALL_C_TYPES[bits.dtype]
+                yield f"static const {element} {self._name(memory)}[] = {{{numbers}}};"
+
     def _name(self, x: Scalar | Memory) -> str:
         if isinstance(x, Scalar) and x.literal is not None:
             return literal_text(x.literal)
@@ -94,7 +104,9 @@ class _Writer:
     def _loaded(self, load: Load) -> str:
         if program.is_searched(load.memory):
             return f"{self._name(load.memory)}.Get{self._search(load.offset, load.memory)})"
-        return f"{self._name(load.memory)}[{self._offset(load.offset, load.memory)}]"
+        element = f"{self._name(load.memory)}[{self._offset(load.offset, load.memory)}]"
+        is_bits = load.memory.contents is not None
+        return f"BitCast<{ALL_C_TYPES[load.memory.dtype]}>({element})" if is_bits else element
 
     def _search(self, offset: Offset, memory: Memory) -> str:
         """The positions that the offset may be, and which of them it is."""

@@ -13,6 +13,7 @@ from jax_cwise._compiler.loops.program import (
     Block,
     Compute,
     ExitUnless,
+    Load,
     Program,
     Repeat,
     Scalar,
@@ -21,6 +22,7 @@ from jax_cwise._compiler.loops.program import (
     Store,
     Variable,
 )
+from jax_cwise._compiler.loops.tidy import MULTIPLY_ADD
 from jax_cwise._core import cost
 
 _Makers = Mapping[Scalar, Compute]
@@ -31,9 +33,7 @@ def mark_stages(code: Program) -> Program:
 
     def marked(block: Block) -> Block:
         inner_first = (program.with_blocks(x, marked) for x in block)
-        return [
-            x._replace(stages=_stages_of(x, makers)) if _may_gain(x) else x for x in inner_first
-        ]
+        return [_in_stages(x, makers) if _may_gain(x) else x for x in inner_first]
 
     return code._replace(body=marked(code.body))
 
@@ -45,6 +45,27 @@ def _may_gain(statement: Statement) -> TypeGuard[Repeat]:
     stores = (x for x in within if isinstance(x, Store))
     is_innermost = not any(isinstance(x, Repeat) for x in within)
     return is_innermost and any(program.is_searched(x.memory) and x.offset.terms for x in stores)
+
+
+def _in_stages(loop: Repeat, makers: _Makers) -> Repeat:
+    stages = _stages_of(loop, makers)
+    return loop._replace(stages=stages, body=_skipping_zeros(loop.body)) if stages else loop
+
+
+def _skipping_zeros(body: Block) -> Block:
+    """Half a tableau is zeros, which meet the slopes that are still zero.
+
+    The C++ compiler can see both. It would add each product all the same, lest the sum be -0.
+    """
+    loads = (x for x in body if isinstance(x, Load))
+    weights = {x.result for x in loads if x.memory.contents is not None and 0 in x.memory.contents}
+
+    def skipping(x: Statement) -> Statement:
+        if isinstance(x, Compute) and x.text == MULTIPLY_ADD and weights & {*x.operands[:2]}:
+            return x._replace(text="{0} == 0 && {1} == 0 ? {2} : " + MULTIPLY_ADD)
+        return x
+
+    return list(map(skipping, body))
 
 
 def _stages_of(loop: Repeat, makers: _Makers) -> Stages | None:

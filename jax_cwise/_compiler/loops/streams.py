@@ -29,7 +29,7 @@ def read_ahead(scan: Repeat, code: Program) -> Reading:
     loads = [
         x
         for x in scan.body
-        if isinstance(x, Load) and x.memory.space is Space.OPERAND
+        if isinstance(x, Load) and x.memory.space is Space.OPERAND and x.memory.contents is None
         if scan.counter in x.offset.indices and changing.isdisjoint(x.offset.indices)
     ]
     # The items in use and those in flight both take registers.

@@ -5,13 +5,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from jax.core import Tracer
+
 from jax_cwise._compiler.ir.graph import Graph, Node, Value
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.ir.setting import Argument, Reuse, Setting
 from jax_cwise._compiler.loops.arrays import View
 from jax_cwise._compiler.loops.plan import loop_p
 from jax_cwise._compiler.loops.rules import moves
-from jax_cwise._core import compat
+from jax_cwise._core import compat, cost
 
 
 class Port(NamedTuple):
@@ -62,6 +65,13 @@ class Surroundings:
             for x in users
         )
 
+    def contents_of(self, array: Value) -> np.ndarray | None:
+        """Those of a small constant."""
+        is_known = array.constant is not None and not isinstance(array.constant, Tracer)
+        if is_known and cost.is_a_small_table(array.aval):
+            return np.asarray(array.constant, array.aval.dtype)
+        return self.arguments.get(array, Argument()).contents
+
     def is_spare(self, array: Value) -> bool:
         """Whether its one reader may overwrite it, without XLA having to copy it first."""
         if len(self.readers[array]) != 1:
@@ -72,7 +82,10 @@ class Surroundings:
 
     def source_of(self, port: Port) -> Port:
         """The kernel reads through transposes and broadcasts, which XLA would have to write out."""
-        while (maker := self.makers.get(port.array)) and (view := _view_by(maker)) is not None:
+        while maker := self.makers.get(port.array):
+            view = Port.plain(port.array).view if _is_a_copy(maker) else _view_by(maker)
+            if view is None:
+                break
             port = Port(maker.inputs[0], [None if i is None else view[i] for i in port.view])
         return port
 
@@ -85,6 +98,10 @@ class Surroundings:
                     places = [view.index(i) if i in view else None for i in range(len(view))]
                     return Port(reader.outputs[0], places)
         return Port.plain(value)
+
+
+def _is_a_copy(node: Node) -> bool:
+    return node.name in ("copy", "stop_gradient") and not compat.is_annotated(node.eqn)
 
 
 def _view_by(node: Node) -> View | None:

@@ -24,10 +24,11 @@ from jax_cwise._compiler.loops.program import (
     Switch,
 )
 
+MULTIPLY_ADD = "fma({0}, {1}, {2})"
 # By the sum's primitive and the position of the product in it.
 _FUSED = {
-    ("add", 0): "fma({0}, {1}, {2})",
-    ("add", 1): "fma({0}, {1}, {2})",
+    ("add", 0): MULTIPLY_ADD,
+    ("add", 1): MULTIPLY_ADD,
     ("sub", 0): "fma({0}, {1}, -{2})",
     ("sub", 1): "fma(-{0}, {1}, {2})",
 }

@@ -1,6 +1,7 @@
 """Inner `while_loop`s that count through a few numbers, and are written out for each."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from loop_helpers import ROWS, at_each_step, check, normal
@@ -42,6 +43,22 @@ def test_stages(name):
     f, xs = (WRITTEN_OUT | LEFT_AS_LOOPS)[name], normal(3, ROWS, 5)
     check(f, xs, tolerance=1e-3)
     assert ("++stage" in cwise.jit(f).generated_source(xs)) == (name in WRITTEN_OUT)
+
+
+@pytest.mark.parametrize("odd_one", [1, np.inf, np.nan])
+def test_a_tableaus_zero_is_skipped_only_where_it_meets_a_zero(odd_one):
+    tableau, xs = np.tril(normal(5, 5), -1), normal(3, ROWS, 5)
+    xs[:, ::2, 1:], xs[:, 1, 4] = 0, odd_one
+
+    def row(x):
+        def stage(state):
+            i, x = state
+            return i + 1, x.at[i].add(jnp.asarray(tableau)[i] @ x)
+
+        return lax.while_loop(lambda state: state[0] < 5, stage, (jnp.where(x[0] > 0, 1, 0), x))
+
+    check(at_each_step(row), xs)
+    assert "== 0 ?" in cwise.jit(at_each_step(row)).generated_source(xs)
 
 
 @pytest.mark.parametrize("shift", [0, 3])
