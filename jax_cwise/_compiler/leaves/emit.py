@@ -67,7 +67,7 @@ def emit(
         zeros,
         list(steps()),
         [vectors[graph.packs.ends[x]] if x in graph.packs.ends else x for x in graph.results],
-        changes_nodes=graph.has_expanded_ops or bool(vectors),
+        changes_nodes=graph.changes_nodes or bool(vectors),
         names={x: own.name for x, own in graph.arguments.items()},
         overwritten=list(memory.taken.values()),
         copied=list(memory.copied.values()),

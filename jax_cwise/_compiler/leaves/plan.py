@@ -96,7 +96,7 @@ class Plan:
     zeros: Sequence[Value] = ()  # Vectors that kernels go on to fill.
     steps: Sequence[Step] = ()
     results: Sequence[Value] = ()
-    changes_nodes: bool = False  # Whether it opens packs, or expands ops of ours.
+    changes_nodes: bool = False  # Whether it opens packs, expands ops of ours or drops a `cond`.
     names: Mapping[Value, str] = dataclasses.field(default_factory=dict)  # Those of arguments.
     overwritten: Sequence[Value] = ()
     copied: Sequence[Value] = ()  # Arguments that a result replaces, but cannot overwrite.

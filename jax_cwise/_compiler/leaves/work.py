@@ -118,7 +118,7 @@ class WorkGraph(Graph[Work]):
     """Its inputs and outputs are the function's, and then the leaves in its `packs`."""
 
     setting: Setting
-    has_expanded_ops: bool  # Whether any op of ours has become its jnp definition.
+    changes_nodes: bool  # Whether an op of ours became its definition, or a `cond` a selection.
     moves: Mapping[Value, Move] = dataclasses.field(default_factory=dict)  # By the copy.
     packs: Packs = dataclasses.field(default_factory=Packs)
 

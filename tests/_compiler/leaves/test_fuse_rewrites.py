@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import make_mesh
 
 import jax_cwise as cwise
+from jax_cwise._core import cost
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -119,6 +120,48 @@ def test_conds(fuse, rng, name):
     assert kernels(f, TREE, TREE, FLAG) == expected
     for flag in False, True:
         check_values(fuse, rng, f, np.bool_(flag))
+
+
+def in_a_scan(if_true, if_false):
+    def f(a, b, flags):
+        def step(trees, flag):
+            a, b = lax.cond(flag, if_true, if_false, *trees)
+            return (each(jnp.subtract)(a, b), b), None
+
+        return lax.scan(step, (a, b), flags)[0]
+
+    return f
+
+
+def keep(a, b):
+    return a, b
+
+
+PICKS = {
+    "swaps": (in_a_scan(lambda a, b: (b, a), keep), False),
+    "repeats": (in_a_scan(keep, lambda a, _: (a, a)), False),
+    "works in one branch": (in_a_scan(keep, lambda a, b: (a, each(jnp.add)(a, b))), True),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_a_cond_that_only_picks_arrays_is_a_selection_in_a_loop(fuse, rng, name, monkeypatch):
+    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)  # The loop stays with XLA.
+    (f, stays), flags = PICKS[name], np.array([True, False, False, True])
+    assert ("cond, branch" in cwise.jit(f).explain(TREE, TREE, flags)) == stays
+    check_values(fuse, rng, f, flags)
+
+
+@pytest.mark.parametrize(
+    ("size", "implementation", "stays"), [(9, None, False), (9, "xla", True), (10**6, None, True)]
+)
+def test_a_cond_that_picks_large_arrays_stays(size, implementation, stays, monkeypatch):
+    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+    x = jax.ShapeDtypeStruct((size,), "f4")
+    traced = cwise.jit(PICKS["swaps"][0], implementation=implementation).trace(
+        x, x, np.ones(4, bool)
+    )
+    assert ("stablehlo.case" in traced.lower(lowering_platforms=("cuda",)).as_text()) == stays
 
 
 @pytest.mark.gpu_compiler

@@ -25,14 +25,14 @@ def work_graph(imported: Graph[Node], setting: Setting) -> WorkGraph:
     """If the setting `is_unsharded`, reshapes vanish, and work can have `accesses` of any kind."""
     builder = _Builder(setting, imported.inputs)
     outputs = builder.add_all(imported, imported.inputs, None, own_ops.joining(imported, setting))
-    graph = WorkGraph(imported.inputs, builder.nodes, outputs, setting, builder.has_expanded_ops)
+    graph = WorkGraph(imported.inputs, builder.nodes, outputs, setting, builder.changes_nodes)
     return graph.without_dead_nodes()
 
 
 class _Builder:
     def __init__(self, setting: Setting, arguments: Sequence[Value]) -> None:
         self.nodes: list[Work] = []
-        self.has_expanded_ops = False
+        self.changes_nodes = False
         self._setting = setting
         self._makers: dict[Value, Work] = {}
         self._by_recipe: dict[Hashable, Work] = {}
@@ -95,7 +95,7 @@ class _Builder:
         return self.add_all(inline(jaxpr, self._setting.implementation), args, node.origin)
 
     def _expand(self, define: Callable[..., Jaxpr], node: Node) -> list[Value]:
-        self.has_expanded_ops = True
+        self.changes_nodes = True
         with node.eqn.ctx.manager:
             definition = define(*(var.aval for var in node.eqn.invars), **node.eqn.params)
         return self._add_jaxpr(definition, node.inputs, node)
@@ -116,10 +116,19 @@ class _Builder:
             taken = branches[int(known)]
             if not any(x.bodies for x in taken.nodes):  # Loops are planned in the body they are in.
                 return self.add_all(taken, operands, node.origin)
-        if predicate is None or not rewrites.runs_both_branches(node):
+        if predicate is None or not self._selects(node):
             return None
         both = [x for branch in branches for x in self.add_all(branch, operands, node.origin)]
         return self._add_jaxpr(rewrites.selection(node.eqn), [predicate, *both], node)
+
+    def _selects(self, cond: Node) -> bool:
+        if rewrites.runs_both_branches(cond):
+            return True
+        setting = self._setting
+        may_choose = setting.in_a_loop and setting.is_unsharded and setting.implementation != "xla"
+        is_chosen = may_choose and rewrites.only_picks_small_arrays(cond)
+        self.changes_nodes |= is_chosen
+        return is_chosen
 
     def _as_a_leaf(self, node: Node) -> Value | None:
         """The gradient of a leaf of one element, as an array like the other leaves' gradients.

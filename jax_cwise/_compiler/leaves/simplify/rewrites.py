@@ -17,7 +17,7 @@ from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.simplify import classify, own_ops
 from jax_cwise._compiler.leaves.work import Kind
-from jax_cwise._core import dtypes, precision, sharding
+from jax_cwise._core import cost, dtypes, precision, sharding
 from jax_cwise._core.op import Op
 from jax_cwise._core.sharding import Aval
 
@@ -65,8 +65,22 @@ def predicate_of(index: Value, makers: Mapping[Value, Node]) -> Value | None:
 
 def runs_both_branches(cond: Node) -> bool:
     """Whether XLA would run both and select, which spares the host a wait."""
-    can_select = all(has_a_c_type(x.aval) and not sharding.owes_a_sum(x.aval) for x in cond.outputs)
-    return can_select and len(cond.bodies) == 2 and all(_is_cheap(x.graph) for x in cond.bodies)
+    return _can_select(cond) and all(_is_cheap(x.graph) for x in cond.bodies)
+
+
+def only_picks_small_arrays(cond: Node) -> bool:
+    """XLA keeps such a `cond`, and copies each result by itself. NUTS has several in every step."""
+    is_small = sum(cost.round_trip(x.aval) for x in cond.outputs) <= cost.OUR_LAUNCH
+    return is_small and _can_select(cond) and not any(_work_in(x.graph) for x in cond.bodies)
+
+
+def _can_select(cond: Node) -> bool:
+    are_plain = (has_a_c_type(x.aval) and not sharding.owes_a_sum(x.aval) for x in cond.outputs)
+    return len(cond.bodies) == 2 and all(are_plain)
+
+
+def _work_in(branch: Graph[Node]) -> list[Node]:
+    return [x for x in branch.without_dead_nodes().nodes if not classify.changes_no_value(x)]
 
 
 def _is_cheap(branch: Graph[Node]) -> bool:
@@ -80,7 +94,7 @@ def _is_cheap(branch: Graph[Node]) -> bool:
         is_elementwise = found.kind is not Kind.OTHER or found.reason is Reason.BROADCAST
         return is_elementwise or node.has(Trait.CHEAP) or is_a_sum_of_products(node)
 
-    work = [x for x in branch.without_dead_nodes().nodes if not classify.changes_no_value(x)]
+    work = _work_in(branch)
     only_hands_on = not work and _hands_on_all(branch)
     return not only_hands_on and all(not x.eqn.effects and is_cheap(x) for x in work)
 
