@@ -21,6 +21,11 @@ from jax_cwise._tree import seal
 Describer = Callable[[Plan], str]
 
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
+_GRAPHS = {
+    graphs.Graphs.CONCURRENT: "concurrent graphs",
+    graphs.Graphs.WITH_LOOPS: "concurrent graphs, which hold its loops",
+    graphs.Graphs.HOWEVER_SHORT: "a graph, however short",
+}
 _is_wanted = contextvars.ContextVar("jax_cwise_explaining", default=False)
 
 
@@ -59,8 +64,7 @@ def report(plan: Plan) -> str:
 
 def _graphs(plan: Plan) -> Iterator[str]:
     if chosen := graphs.choose(plan):
-        loops = ", which hold its loops" * (chosen is graphs.Graphs.WITH_LOOPS)
-        yield f"XLA's settings: concurrent graphs{loops}, unless you set options for its graphs"
+        yield f"XLA's settings: {_GRAPHS[chosen]}, unless you set options for its graphs"
 
 
 def _host(plan: Plan) -> Iterator[str]:

@@ -13,13 +13,14 @@ from jax_cwise._compiler.loops import definitions
 from jax_cwise._core import cost
 
 _CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+_HOWEVER_SHORT = {"xla_gpu_graph_min_graph_size": 1}
 _WITH_LOOPS = {
     # XLA's default list, and WHILE.
     "xla_gpu_enable_command_buffer": (
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
     ),
     # A loop is one command. If that is too few for a graph, its body gets none either.
-    "xla_gpu_graph_min_graph_size": 1,
+    **_HOWEVER_SHORT,
 }
 # Their kernels may share memory that XLA does not know of, and count on running in turn.
 _FOREIGN_CALLS = {"ffi_call", "pallas_call", "triton_kernel_call"}
@@ -30,6 +31,7 @@ class Graphs(enum.Enum):
 
     CONCURRENT = _CONCURRENT
     WITH_LOOPS = _CONCURRENT | _WITH_LOOPS
+    HOWEVER_SHORT = _HOWEVER_SHORT
 
 
 def choose(plan: Plan) -> Graphs | None:
@@ -47,12 +49,23 @@ def choose(plan: Plan) -> Graphs | None:
             return None
         return Graphs.WITH_LOOPS if _loops_wait_for_the_host(plan) else Graphs.CONCURRENT
 
+    # Outside a graph, the host describes every buffer to our handler in every call.
+    if host > cost.NEGLIGIBLE_HOST_TIME and _is_too_short_for_a_graph(plan):
+        return Graphs.HOWEVER_SHORT
+
     # A graph with branches takes the host longer to launch, and most of all with one for each leaf.
     # It pays only among many short products, each of which leaves most of the GPU idle.
     products = sum(x.has(Trait.PRODUCT) for step in plan.xla_steps for x in step.nodes)
     are_short = products >= max(cost.LEAST_PRODUCTS_TO_OVERLAP, once / cost.SHORT_PRODUCT)
     is_busy = once > cost.GPU_OVER_HOST_FOR_BRANCHES * host
     return Graphs.CONCURRENT if plan.kernels and are_short and is_busy else None
+
+
+def _is_too_short_for_a_graph(plan: Plan) -> bool:
+    is_all_kernels = not any(
+        step.bodies or step.nodes[0].has(Trait.PRODUCT) for step in plan.xla_steps
+    )
+    return is_all_kernels and 0 < len(plan.kernels) < cost.LAUNCHES_OF_A_GRAPH
 
 
 def _has_large_arrays(plan: Plan) -> bool:

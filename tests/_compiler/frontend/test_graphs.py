@@ -1,6 +1,8 @@
 """The options for XLA's CUDA graphs that `jit` chooses, and the target that it calls."""
 
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -128,6 +130,16 @@ def test_a_step_gets_branches_only_if_it_waits_for_many_short_products(width, ex
     assert chosen(cwise.jit(step, donate_argnums=(0, 1)), *args) == expected
 
 
+@pytest.mark.parametrize(("leaves", "has_a_graph"), [(8, False), (100, True)])
+def test_a_few_kernels_get_a_graph_if_they_have_many_buffers(leaves, has_a_graph):
+    track = cwise.jit(lambda old, new: optax.incremental_update(new, old, 0.25), donate_argnums=0)
+    average = [jnp.zeros(i + 2) for i in range(leaves)]
+    assert ("however short" in track.explain(average, average)) == has_a_graph
+    for new in [[jnp.full(x.shape, value) for x in average] for value in (4.0, 5.0, 6.0)]:
+        average = track(average, new)
+    np.testing.assert_array_equal(np.concatenate(average), 3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("f", [f for f, choice in CHOICES.items() if choice])
 def test_the_choice_changes_no_bit(f):
@@ -137,6 +149,30 @@ def test_the_choice_changes_no_bit(f):
     inputs = [jnp.asarray(WEIGHTS * scale) for scale in (1, 0.5, 2, 1)]
     for actual, x in zip([ours(x) for x in inputs], inputs, strict=True):
         np.testing.assert_array_equal(actual, plain(x))
+
+
+FROM_THE_CACHE = """
+import sys, jax, jax.numpy as jnp, numpy as np, jax_cwise as cwise
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
+
+def f(x):
+    x = jax.lax.fori_loop(0, 100, lambda _, x: jnp.cos(x), x)
+    return jax.lax.while_loop(lambda x: x.max() < 9, lambda x: x + jnp.tanh(x @ x).mean(), x)
+
+x = np.eye(1024, dtype="f4")
+print(np.asarray(cwise.jit(f)(x)).max(), events.count("cache_misses"), events.count("cache_hits"))
+print("hold its loops" in cwise.jit(f).explain(x))
+"""
+
+
+@pytest.mark.gpu
+def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
+    command = [sys.executable, "-c", FROM_THE_CACHE, tmp_path]
+    (value, *first), second = (subprocess.check_output(command, text=True).split() for _ in "12")
+    assert first == ["1", "0", "True"] and second == [value, "0", "1", "True"]
 
 
 @pytest.fixture
