@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+import numpy as np
+
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Body, Graph, Jaxpr, Node
 from jax_cwise._compiler.ir.inline import inline
@@ -68,11 +70,7 @@ def _setting_of(
 ) -> Setting:
     outer = work.setting
     given = [work.arguments.get(x, Argument()) for x in node.inputs[body.first_operand :]]
-    changing = {*(body.carries or {}).values(), *body.sliced}
-    contents = (
-        None if i in changing or node.name == "shard_map" else x.contents
-        for i, x in enumerate(given)
-    )
+    contents = (_contents_within(body, i, x.contents) for i, x in enumerate(given))
     reuse, replaced = memory.within[node]
     spreads = placement.spreads_within(node, body)
     arguments = list(map(Argument, (x.name for x in given), reuse, spreads, contents))
@@ -86,3 +84,10 @@ def _setting_of(
         is_a_branch=node.name == "cond",
         is_a_program=False,
     )
+
+
+def _contents_within(body: Body, position: int, contents: np.ndarray | None) -> np.ndarray | None:
+    """A body may get a slice, a shard or a broadcast of a constant, and a carry only starts so."""
+    if contents is None or position in (body.carries or {}).values():
+        return None
+    return contents if contents.size == body.graph.inputs[position].aval.size else None

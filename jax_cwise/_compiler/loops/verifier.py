@@ -112,6 +112,7 @@ def _check_known(reads: list[Scalar], known: Set[Scalar | Memory]) -> None:
 def _check_access(access: Load | Store, known: Set[Scalar | Memory]) -> None:
     x, memory, offset = access[:3]
     require(x.dtype == memory.dtype, "memory holds one dtype")
+    require(memory.contents is None or memory.contents.size == memory.size, "a table is whole")
     require(
         memory.space not in (Space.LOCAL, Space.SHARED) or memory in known,
         "a row's arrays are declared",

@@ -88,9 +88,30 @@ def test_an_outer_loops_carry_is_no_constant_though_it_starts_as_one():
     check(f, normal(ROWS), tolerance=1e-3)
 
 
+VIEWS = {
+    "broadcast": lambda: jnp.full(ROWS, SCALAR),
+    "reshaped": lambda: jnp.reshape(COLUMN, ROWS),
+    "transposed": lambda: jnp.transpose(jnp.asarray(MATRIX)).reshape(2, ROWS)[1],
+}
+SCALAR, COLUMN, MATRIX = jnp.float32(0.5), normal(ROWS, 1), normal(ROWS, 2)
+
+
 @pytest.mark.cuda
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_of_a_constant_reaches_a_kernel_in_an_outer_loop(name):
+    def f(x):
+        rates = VIEWS[name]()
+
+        def outer(_, x):
+            return jnp.sort(lax.fori_loop(0, 50, lambda _, z: jnp.sin(z) + rates * x, x))
+
+        return lax.fori_loop(0, 2, outer, x)
+
+    check(f, normal(ROWS), tolerance=1e-3)
+
+
 @pytest.mark.parametrize("is_manual", [False, True])
-def test_each_shard_reads_its_own_rows_of_a_constant(is_manual):
+def test_each_shard_reads_its_own_rows_of_a_constant(kernel_calls, is_manual):
     mesh, rates = make_mesh("auto"), np.arange(64, dtype="f4")
     spec = P(mesh.axis_names)
 
@@ -100,8 +121,8 @@ def test_each_shard_reads_its_own_rows_of_a_constant(is_manual):
     mapped = jax.shard_map(grow, mesh=mesh, in_specs=spec, out_specs=spec)
     f = cwise.jit(lambda x: (mapped if is_manual else grow)(x, rates), implementation="cuda")
     x = jax.device_put(np.ones(64, "f4"), NamedSharding(mesh, spec))
-    assert "loop 1" in f.explain(x)
     assert_agree(f(x), jnp.asarray(1 + 50 * rates))
+    assert kernel_calls == ["fuse"]
 
 
 WRITES = {
