@@ -109,6 +109,13 @@ def test_first_calls_have_a_table_of_their_own(tmp_path):
     assert "| `small-gpt` | 10.00 | 8.00 | 8.40 | 0.80 | 1.05 |" in first_calls
 
 
+@pytest.mark.slow
+def test_a_second_process_is_timed():
+    command = [sys.executable, PROGRAM.with_name("second_process.py"), "ensemble", "--tiny"]
+    name, *seconds = subprocess.check_output(command, text=True).splitlines()[-1].split("|")[1:-1]
+    assert name.strip() == "`ensemble`" and [float(x) > 0 for x in seconds] == [True, True]
+
+
 def test_loops_are_checked_and_reported(tmp_path):
     file, page = tmp_path / "results.json", tmp_path / "performance.md"
     options = ["^ensemble", "--tiny", "--seconds=0", "--growth", "--json", file]
