@@ -116,6 +116,15 @@ def test_a_second_process_is_timed():
     assert name.strip() == "`ensemble`" and [float(x) > 0 for x in seconds] == [True, True]
 
 
+@pytest.mark.slow
+@pytest.mark.gpu_compiler
+def test_the_growth_of_compile_time_is_timed():
+    command = [sys.executable, PROGRAM.with_name("compile_growth.py"), "20"]
+    header, _, *rows = subprocess.check_output(command, text=True).splitlines()
+    seconds = {row.split("|")[1].strip(): float(row.split("|")[2]) for row in rows}
+    assert "20 leaves" in header and len(seconds) == 4 and seconds["Adam, packed"] > 0
+
+
 def test_loops_are_checked_and_reported(tmp_path):
     file, page = tmp_path / "results.json", tmp_path / "performance.md"
     options = ["^ensemble", "--tiny", "--seconds=0", "--growth", "--json", file]
