@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from case import Case, Gauge, random
-from models import CLIP_ADAM, MODELS, parameters, update_by
+from models import CLIP_ADAM, MODELS, moving_average, parameters, update_by
 from timing import Step
 from tree_cases import for_model, many_leaves, training_inputs
 
@@ -39,10 +39,6 @@ def _optimizer(name: str, optimizer: Any, model: str, **fields: Any) -> Case:
     )
 
 
-def _average(average: Any, params: Any) -> Any:
-    return (optax.incremental_update(params, average, 0.01),)
-
-
 def _sines(tree: Any) -> Any:
     for _ in range(20):
         tree = [1.5 * jnp.sin(x) for x in tree]
@@ -66,8 +62,8 @@ def on_gpu() -> Iterator[Case]:
     yield Case(
         "fuse/moving average/ResNet-50/float32",
         lambda: [parameters("ResNet-50"), parameters("ResNet-50", seed=1)],
-        cwise.fuse(_average, reuse="average"),
-        {"jit": _average},
+        cwise.fuse(moving_average, reuse="average"),
+        {"jit": moving_average},
         {"jit": 2},
         carried=1,
     )
@@ -82,8 +78,8 @@ def on_gpu() -> Iterator[Case]:
     yield Case(
         "eager/jit/float32",
         lambda: [[random((1024,), "float32", seed) for seed in range(8)]] * 2,
-        cwise.jit(_average),
-        {"jax.jit": jax.jit(_average)},
+        cwise.jit(moving_average),
+        {"jax.jit": jax.jit(moving_average)},
         {"jax.jit": 0.95},
         steps=1000,
         gauge=Gauge.EAGER,
@@ -95,7 +91,7 @@ def _host_time_when_packed() -> Case:
     def inputs() -> list[Any]:
         return [[cwise.pack([np.full(64, x, "f4")] * n) for x in (1, 2)] for n in (3000, 30)]
 
-    step = cwise.jit(lambda old, new: cwise.pack(*_average(old.unpack(), new.unpack())))
+    step = cwise.jit(lambda old, new: cwise.pack(*moving_average(old.unpack(), new.unpack())))
     return Case(
         "eager/packed, 3000 leaves/float32",
         inputs,
@@ -111,11 +107,11 @@ def first_calls() -> Iterator[Case]:
     for model in MODELS:
         targets = {"jit": 1 / 0.6}
         yield _optimizer("first call", CLIP_ADAM, model, targets=targets, gauge=Gauge.COMPILE)
-    for count, peers in (3000, {"jit": _average}), (10_000, {}):
+    for count, peers in (3000, {"jit": moving_average}), (10_000, {}):
         yield Case(
             f"compile/moving average/{count} leaves",
             lambda count=count: [many_leaves(count)] * 2,  # type: ignore[misc]
-            cwise.fuse(_average),
+            cwise.fuse(moving_average),
             peers,
             dict.fromkeys(peers, 2),
             gauge=Gauge.COMPILE,

@@ -75,3 +75,7 @@ def update_by(optimizer: Any) -> Callable[..., tuple[Any, Any]]:
         return optax.apply_updates(params, updates), state
 
     return update
+
+
+def moving_average(average: Any, params: Any) -> tuple[Any]:
+    return (optax.incremental_update(params, average, 0.01),)

@@ -120,7 +120,7 @@ def test_a_second_process_is_timed():
 @pytest.mark.gpu_compiler
 def test_the_growth_of_compile_time_is_timed():
     command = [sys.executable, PROGRAM.with_name("compile_growth.py"), "20"]
-    header, _, *rows = subprocess.check_output(command, text=True).splitlines()
+    _, header, _, *rows = subprocess.check_output(command, text=True).splitlines()
     seconds = {row.split("|")[1].strip(): float(row.split("|")[2]) for row in rows}
     assert "20 leaves" in header and len(seconds) == 4 and seconds["Adam, packed"] > 0
 
