@@ -82,10 +82,7 @@ class Surroundings:
 
     def source_of(self, port: Port) -> Port:
         """The kernel reads through transposes and broadcasts, which XLA would have to write out."""
-        while maker := self.makers.get(port.array):
-            view = Port.plain(port.array).view if _is_a_copy(maker) else _view_by(maker)
-            if view is None:
-                break
+        while (maker := self.makers.get(port.array)) and (view := _view_by(maker)) is not None:
             port = Port(maker.inputs[0], [None if i is None else view[i] for i in port.view])
         return port
 
@@ -100,9 +97,7 @@ class Surroundings:
         return Port.plain(value)
 
 
-def _is_a_copy(node: Node) -> bool:
-    return node.name in ("copy", "stop_gradient") and not compat.is_annotated(node.eqn)
-
-
 def _view_by(node: Node) -> View | None:
-    return None if compat.is_annotated(node.eqn) else moves.view_by(node)
+    if compat.is_annotated(node.eqn):
+        return None
+    return Port.plain(node.outputs[0]).view if node.has(Trait.IDENTITY) else moves.view_by(node)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gpu_compiler import Optimised, placed
-from jax import lax
+from jax import ad_checkpoint, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from loop_helpers import ROWS, assert_agree, check, integers, normal
@@ -147,6 +147,18 @@ def test_a_write_after_a_loop(name, axis):
     args = old, integers(ROWS, low=-2, high=3)
     assert_agree(cwise.jit(f)(*args), jax.jit(f)(*args))
     assert ("scatter" not in cwise.jit(f).explain(*args)) == (name == "all")
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    "same", [jnp.copy, lax.stop_gradient, lambda x: ad_checkpoint.checkpoint_name(x, "start")]
+)
+@pytest.mark.parametrize("view", [lambda x: x, jnp.transpose])
+def test_a_kernel_reads_through_what_changes_nothing(same, view):
+    def f(x):
+        return lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), same(view(x)))
+
+    assert Optimised(cwise.jit(f), placed(normal(1000, 64))).launches == 1
 
 
 @pytest.mark.gpu_compiler
