@@ -164,6 +164,39 @@ def test_a_cond_that_picks_large_arrays_stays(size, implementation, stays, monke
     assert ("stablehlo.case" in traced.lower(lowering_platforms=("cuda",)).as_text()) == stays
 
 
+SCALAR_STEPS = {
+    "picks": PICKS["swaps"][0],
+    "picks in a branch": in_a_scan(
+        keep, lambda a, b: (lax.cond(a[0] > b[1], lambda: a, lambda: each(jnp.negative)(b)), b)
+    ),
+}
+
+
+@pytest.mark.parametrize("dtypes", [["f4"] * 20, ["bfloat16", "i4", "f4"] * 13], ids=len)
+@pytest.mark.parametrize("name", SCALAR_STEPS)
+def test_many_alike_scalars_in_a_loop(fuse, rng, name, dtypes, monkeypatch):
+    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+    f, flags = SCALAR_STEPS[name], np.array([True, False, False])
+    trees = [[draw(rng, (), "f4").astype(jnp.dtype(dtype)) for dtype in dtypes] for _ in "ab"]
+    assert "out of a vector" in cwise.jit(f).explain(*trees, flags)
+    assert_same(jax.jit(fuse(f))(*trees, flags), jax.jit(f)(*trees, flags), "")
+
+
+@pytest.mark.gpu_compiler
+def test_launches_do_not_grow_with_the_scalars_of_a_loop(monkeypatch):
+    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+
+    def track(averages, rows):
+        return lax.scan(lambda old, row: ([x / 2 + row[0] for x in old], None), averages, rows)[0]
+
+    def launches(scalars):
+        args = placed(([np.float32(0)] * scalars, np.ones((9, 3), "f4")))
+        program = Optimised(cwise.jit(track, donate_argnums=0), *args)
+        return program.launches - program.copies
+
+    assert launches(15) == launches(30) < 15
+
+
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("name", CONDS)
 def test_a_cond_stays_one_exactly_where_xla_keeps_it(name):

@@ -29,5 +29,5 @@ def assign_memory(graph: WorkGraph, placement: Placement, stages: list[Stage]) -
     uses = Uses(stages)
     buffers = Buffers(graph, stages, uses)
     stages = packs.connect(graph, placement, stages, uses)
-    stages = vectors.keep_scalars_together(stages, graph.results)
+    stages = vectors.keep_scalars_together(stages, graph.results, graph.setting)
     return Memory(stages, buffers.taken, buffers.copied, buffers.within)
