@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from helpers import GRAD_OPS, Bound, random
-from jax import export
+from jax import export, lax
 
 import jax_cwise as cwise
 
@@ -67,8 +67,40 @@ def packed(ops, x, y):
     return ops.fuse(f, reuse="state")(cwise.pack(leaves)).unpack()
 
 
+def looped(ops, x, y):
+    """Loops with a thread or a team for each row, sums over rows, draws, and rows that stop."""
+
+    def smoothed(rate, xs):
+        return lax.scan(lambda level, x: (jnp.tanh(rate * level + x),) * 2, xs[0], xs)[1].sum()
+
+    def layers(state, weights):
+        return lax.fori_loop(0, 5, lambda _, state: jnp.tanh(state @ weights), state)
+
+    def doublings(start):
+        def step(state):
+            size, count = state
+            return jnp.where(size < 50, 2 * size, size), count + 1
+
+        return lax.while_loop(lambda state: (state[0] < 50).any(), step, (start, 0))
+
+    def walk(key, start):
+        def step(place, key):
+            return place + jax.random.uniform(key, start.shape), None
+
+        return lax.scan(step, start, jax.random.split(key, 4))[0]
+
+    def f(x, y):
+        gradients = jax.grad(smoothed, (0, 1))(y[0, 0], x)
+        wide = layers(x[:, :48], y.ravel()[: 48 * 48].reshape(48, 48) / 8)
+        return gradients, wide, doublings(abs(y[0]) + 1), walk(jax.random.key(0), x[0])
+
+    with jax.default_matmul_precision("highest"):
+        return ops.fuse(f)(x, y)
+
+
 OF_ANY_SHAPE = {f.__name__: f for f in (arrays, trees, gradients, fused)}
-PROGRAMS = OF_ANY_SHAPE | {f.__name__: f for f in (patterned, packed)}
+WITHOUT_LOOPS = OF_ANY_SHAPE | {f.__name__: f for f in (patterned, packed)}
+PROGRAMS = WITHOUT_LOOPS | {"looped": looped}
 
 
 def program(name, implementation):

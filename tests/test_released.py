@@ -17,7 +17,11 @@ TARGETS = (
     "all_finite clip clip_tangent dot fuse l2_loss norm over_norm product reciprocal "
     "reciprocal_grad rsqrt_grad scale select sigmoid_grad sqrt_grad sum tanh_grad"
 )
-EXPORTED = {"0.1.0": released.OF_ANY_SHAPE, "0.2.0": released.PROGRAMS}
+EXPORTED = {
+    "0.1.0": released.OF_ANY_SHAPE,
+    "0.2.0": released.WITHOUT_LOOPS,
+    "0.3.0": released.PROGRAMS,
+}
 
 
 def archive_of(version):
@@ -44,6 +48,11 @@ def in_the_emulator(exported, archive):
 def test_the_stored_programs_cover_every_released_target(version):
     found = set().union(*(released.targets_in(load(version, name)) for name in EXPORTED[version]))
     assert found == {f"jax_cwise_{name}_v1" for name in TARGETS.split()}
+
+
+def test_the_stored_loops_are_kernels():
+    text = load("0.3.0", "looped").mlir_module()
+    assert text.count("custom_call @jax_cwise_fuse_v1") >= 6 and "stablehlo.while" not in text
 
 
 @pytest.mark.cuda
