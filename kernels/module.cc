@@ -37,4 +37,14 @@ NB_MODULE(_kernels, module) {
     cudaDriverGetVersion(&version);
     return version;
   });
+  module.def("has_time_limit", [] {
+    int count = 0;  // Stays 0 without a driver.
+    cudaGetDeviceCount(&count);
+    for (int device = 0; device < count; ++device) {
+      int is_limited = 0;
+      cudaDeviceGetAttribute(&is_limited, cudaDevAttrKernelExecTimeout, device);
+      if (is_limited) return true;
+    }
+    return false;
+  });
 }

@@ -3,6 +3,7 @@ import functools
 import gc
 import importlib.util
 import os
+import traceback
 from unittest import mock
 
 import hypothesis
@@ -99,6 +100,17 @@ def pytest_runtest_setup(item):
         lacking("JAX's CUDA plugin is not installed")
     if needs_gpu and jax.default_backend() != "gpu":
         (pytest.fail if require_gpu else pytest.skip)("JAX sees no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """As `optional.py`, for the manual and the benchmark, which import Flax NNX themselves."""
+    try:
+        return (yield)
+    except ImportError:
+        if "flax/nnx/__init__.py" in traceback.format_exc():
+            pytest.skip("Flax NNX cannot be imported on this JAX")
+        raise
 
 
 def _runs_kernels(item):

@@ -53,6 +53,14 @@ def assert_agree(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
 
 
+def assert_each_row_agrees(actual, expected, tolerance=2e-5, row_axes=1):
+    """As `assert_agree`, but a large row cannot hide the errors of a small one."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(as_numbers(actual), as_numbers(expected), strict=True):
+        for row in np.ndindex(b.shape[:row_axes]):
+            assert_agree(a[row], b[row], tolerance)
+
+
 def check(f, *args, rows=((ROWS,),), tolerance=2e-5):
     """The values are `jax.jit`'s, and the kernels have these rows. Gives the report."""
     report = cwise.jit(f).explain(*args)

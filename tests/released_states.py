@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from flax import nnx
+from optional import nnx
 
 import jax_cwise as cwise
 from jax_cwise._core import cost

@@ -10,7 +10,6 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import released_states
-from flax import nnx
 from released_states import MOST_BYTES, START, STATES
 
 import jax_cwise as cwise
@@ -37,7 +36,7 @@ def assert_whole(actual, expected):
     assert paths == own_paths
     for a, b in zip(found, wanted, strict=True):
         assert np.array_equal(a, b) and (not isinstance(b, jax.Array) or a.dtype == b.dtype)
-    for module in jax.tree.leaves(actual, lambda x: isinstance(x, nnx.Pytree)):
+    for module in jax.tree.leaves(actual, lambda x: isinstance(x, released_states.Tied)):
         assert not isinstance(module, released_states.Tied) or module.first is module.second
 
 

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax import Array
 
 from programs import parts
@@ -22,21 +21,22 @@ def _cross_entropy(logits: Array, wanted: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, wanted).mean()
 
 
-class _Block(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.dense = nnx.Linear(width, width, rngs=rngs)
-        self.norm = nnx.BatchNorm(width, rngs=rngs)
-        self.dropout = nnx.Dropout(0.1, rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        return x + self.dropout(nnx.relu(self.norm(self.dense(x))))
-
-
 def flax_nnx(tiny: bool) -> Program:
+    from flax import nnx  # It often cannot be imported on the newest JAX.
+
+    class Block(nnx.Module):
+        def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+            self.dense = nnx.Linear(width, width, rngs=rngs)
+            self.norm = nnx.BatchNorm(width, rngs=rngs)
+            self.dropout = nnx.Dropout(0.1, rngs=rngs)
+
+        def __call__(self, x: Array) -> Array:
+            return x + self.dropout(nnx.relu(self.norm(self.dense(x))))
+
     """The step passes NNX's state and not its objects, which is how Flax advises to be fast."""
     width, depth, batch = _sizes(tiny)
     rngs = nnx.Rngs(0)
-    model = nnx.Sequential(*(_Block(width, rngs) for _ in range(depth)))
+    model = nnx.Sequential(*(Block(width, rngs) for _ in range(depth)))
     graph, state = nnx.split((model, nnx.Optimizer(model, parts.clipped_adamw(), wrt=nnx.Param)))
 
     def update(model: Any, optimizer: Any, grads: Any) -> None:

@@ -5,6 +5,7 @@ for `jit` use. All but the first lines of `register` can go when 0.10 does.
 """
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -16,10 +17,19 @@ from jax.interpreters import partial_eval as pe
 
 from jax_cwise._core import compat
 
+_jvp_jaxpr = compat.private("jax._src.interpreters.ad", "jvp_jaxpr")
+_backward_pass = compat.private("jax._src.interpreters.ad", "backward_pass")
+_batch_jaxpr = compat.private("jax._src.interpreters.batching", "batch_jaxpr2")
+_split_jaxpr = compat.private(
+    "jax._src.interpreters.partial_eval", "partial_eval_jaxpr_nounits_fwd"
+)
 
-def register(primitive: Primitive) -> None:
+
+def register(primitive: Primitive) -> bool:
+    """Returns whether the primitive can be transformed."""
     if own := getattr(core, "register_call_primitive_rules", None):
-        return own(primitive)
+        own(primitive)
+        return True
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(
         lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, call_jaxpr.effects)
@@ -33,6 +43,12 @@ def register(primitive: Primitive) -> None:
         closed_call_p
     ]
     primitive.to_lojax = _unfused  # type: ignore[method-assign]
+    with compat.optional("fuse a function"):
+        for helper, count in (_jvp_jaxpr, 3), (_backward_pass, 5), (_batch_jaxpr, 3):
+            inspect.signature(helper).bind(*range(count))
+        inspect.signature(_split_jaxpr).bind(*range(2), instantiate=False)
+        return True
+    return False
 
 
 def _unfused(*args: Any, call_jaxpr: Any, **_: Any) -> Any:
@@ -41,9 +57,7 @@ def _unfused(*args: Any, call_jaxpr: Any, **_: Any) -> Any:
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, call_jaxpr: Any, **params: Any) -> Any:
     moving = [not isinstance(t, ad.Zero) for t in tangents]
-    jaxpr, reached = compat.private("jax._src.interpreters.ad", "jvp_jaxpr")(
-        call_jaxpr, moving, False
-    )
+    jaxpr, reached = _jvp_jaxpr(call_jaxpr, moving, False)
     passed = (t for t in tangents if not isinstance(t, ad.Zero))
     results = primitive.bind(*primals, *passed, call_jaxpr=jaxpr, **params)
     found = iter(results[len(reached) :])
@@ -60,8 +74,8 @@ def _transpose(
     flat, structure = jax.tree.flatten((args, cotangents))
 
     def backward(*flat: Any) -> Any:
-        run = compat.private("jax._src.interpreters.ad", "backward_pass")
-        return run(call_jaxpr.jaxpr, False, call_jaxpr.consts, *jax.tree.unflatten(structure, flat))
+        given = jax.tree.unflatten(structure, flat)
+        return _backward_pass(call_jaxpr.jaxpr, False, call_jaxpr.consts, *given)
 
     jaxpr, shapes = jax.make_jaxpr(backward, return_shape=True)(*flat)
     return jax.tree.unflatten(
@@ -72,8 +86,7 @@ def _transpose(
 def _batch(
     primitive: Primitive, axis: Any, args: Any, dims: Any, call_jaxpr: Any, **params: Any
 ) -> Any:
-    batch = compat.private("jax._src.interpreters.batching", "batch_jaxpr2")
-    jaxpr, result_dims = batch(call_jaxpr, axis, tuple(dims))
+    jaxpr, result_dims = _batch_jaxpr(call_jaxpr, axis, tuple(dims))
     return primitive.bind(*args, call_jaxpr=jaxpr, **params), list(result_dims)
 
 
@@ -82,8 +95,7 @@ def _partial_eval(
 ) -> Any:
     tracers = list(map(trace.to_jaxpr_tracer, args))
     known = [t.pval.get_known() for t in tracers if t.is_known()]
-    split = compat.private("jax._src.interpreters.partial_eval", "partial_eval_jaxpr_nounits_fwd")
-    now, later, is_late, computed, forwarded = split(
+    now, later, is_late, computed, forwarded = _split_jaxpr(
         call_jaxpr, [not t.is_known() for t in tracers], instantiate=False
     )
     results = primitive.bind(*known, call_jaxpr=now, **params)

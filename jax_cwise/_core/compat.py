@@ -1,24 +1,29 @@
 """What differs between the supported versions of JAX."""
 
+import contextlib
 import functools
 import importlib
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.extend.core import Var
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 # Since JAX 0.11, `inline=True` leaves the `jit` equation in the jaxpr.
 _INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+# Under EQX_ON_ERROR=breakpoint, Equinox replaces `jax.jit` with a wrapper that has no `trace`.
+jit: Any = inspect.unwrap(jax.jit)
 
 
 def inline_jit(*static_argnames: str) -> Callable[[F], F]:
     """A `jit` that makes eager calls cheap, and leaves no trace inside another `jit`."""
-    return cast(Any, functools.partial(jax.jit, static_argnames=static_argnames, inline=_INLINE))
+    return cast(Any, functools.partial(jit, static_argnames=static_argnames, inline=_INLINE))
 
 
 def option(name: str) -> Any:
@@ -26,15 +31,26 @@ def option(name: str) -> Any:
     return getattr(jax.config, name)
 
 
-def private(module: str, name: str, needed_by: str | None = None) -> Any:
-    """Something that JAX keeps private. If a release has moved it, None, which costs a feature."""
+def private(module: str, name: str) -> Any:
+    """Something that JAX keeps private, or None if a release has moved it.
+
+    A release may also change it. So whatever relies on it stands in an `optional` block.
+    """
     try:
         return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        if needed_by is not None:
-            message = f"{needed_by} cannot look inside jax_cwise on JAX {jax.__version__}: {error}"
-            warnings.warn(message, stacklevel=1)
+    except (ImportError, AttributeError):
         return None
+
+
+@contextlib.contextmanager
+def optional(feature: str) -> Iterator[None]:
+    """An error in this block costs the feature, with a warning, and never the user's program."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        message = f"jax_cwise cannot {feature} on JAX {jax.__version__} ({cause})"
+        warnings.warn(message, stacklevel=1)
 
 
 def why_xla_refuses(handler: Any) -> str | None:
@@ -43,12 +59,12 @@ def why_xla_refuses(handler: Any) -> str | None:
     The public function only queues a handler, which then fails while a backend starts. This
     registers one at once, under a name that nothing calls.
     """
-    register = getattr(private("jax._src.lib", "_jax"), "register_custom_call_target", None)
-    try:
-        if register is not None:
+    with optional("ask XLA whether it takes its kernels"):
+        register = private("jax._src.lib", "_jax").register_custom_call_target
+        try:
             register("jax_cwise_probe", handler, "Host", api_version=1)
-    except jax.errors.JaxRuntimeError as error:
-        return str(error)
+        except jax.errors.JaxRuntimeError as error:
+            return str(error)
     return None
 
 
@@ -88,12 +104,20 @@ def scan_counts(params: Any) -> tuple[int, int]:
 
 def key_array_converter(name: str, members: dict[str, Any]) -> Callable[[Any], Any]:
     """A function that gives a concrete PRNG key these members, and passes anything else through."""
+    with optional("explain the misuse of a Packed"):
+        return _key_array_converter(name, members)
+    return lambda x: x
+
+
+def _key_array_converter(name: str, members: dict[str, Any]) -> Callable[[Any], Any]:
     module = "jax._src.random.prng"
     base, plain = private(module, "PRNGKeyArray"), private(module, "prngkeyarray_flatten")
     sharders = private("jax._src.interpreters.pxla", "shard_arg_handlers")
     fast_path = private("jax._src.tree_util", "dispatch_registry")
-    if None in (base, plain, sharders, fast_path):
-        return lambda x: x
+    if not {"_impl", "_base_array"} <= base.__annotations__.keys():
+        raise TypeError("a key array has other fields")
+    inspect.signature(base).bind("impl", "data")
+    inspect.signature(plain).bind("key")
     subclass = type(base)(name, (base,), {**members, "_consumed": False})
 
     def rebuild(impl: Any, data: Any) -> Any:
@@ -113,6 +137,5 @@ def key_array_converter(name: str, members: dict[str, Any]) -> Callable[[Any], A
 
 def variable_of(x: Any) -> Any:
     """The variable that stands for a traced array in the jaxpr that is being written, or None."""
-    while isinstance(x, jax.core.Tracer):  # One of `vmap`'s holds another.
-        x = getattr(x, "val", None)
-    return x if isinstance(x, private("jax.extend.core", "Var")) else None
+    variable = getattr(x, "val", None)
+    return variable if isinstance(variable, Var) else None

@@ -65,6 +65,8 @@ LANES = 132 * 128  # Each starts an instruction in every cycle.
 CYCLES_PER_MICROSECOND = 1750
 CYCLES_OF_A_LONE_WARP = 3  # For an instruction, when no other warp fills the waits for results.
 PASSES_OF_A_WHILE_LOOP = 10  # A guess, made alike for both sides.
+# A display's watchdog allows two seconds or more, on a GPU that may be tens of times as slow.
+LONGEST_KERNEL_BESIDE_A_DISPLAY = 50_000
 LEAST_GAIN_OF_A_LOOP = 1.25  # A margin for the errors of all this.
 MOST_LOOP_INSTRUCTIONS = 3000  # NVRTC takes about two seconds over so many.
 # A long body may have more, since XLA takes as long over an equation as NVRTC does over these.

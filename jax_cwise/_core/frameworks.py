@@ -6,7 +6,6 @@ Neither is a dependency: if nobody has imported one, no tree can hold its object
 import contextvars
 import dataclasses
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -80,7 +79,5 @@ def merge_nnx_objects(split: tuple[Any, Any]) -> Any:
     return put_back(split[0], nnx().merge(*split[1]))
 
 
-# While a function is traced, this is told of each tree with NNX objects that it unpacks.
-nnx_watcher: contextvars.ContextVar[Callable[[Any], None] | None] = contextvars.ContextVar(
-    "jax_cwise_nnx_watcher", default=None
-)
+# While a function is traced, this is told of each `Packed` of NNX objects that it unpacks.
+nnx_watcher = contextvars.ContextVar[Any]("jax_cwise_nnx_watcher", default=None)

@@ -19,7 +19,7 @@ from jax_cwise._core import compat, imports
 JaxprOf = Callable[..., Any]
 
 _expansions: Any = jet.jet_rules
-_checks: Any = compat.private("jax._src.checkify", "error_checks", needed_by="checkify")
+_checks: Any = compat.private("jax._src.checkify", "error_checks")
 
 
 def check_and_expand_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
@@ -36,7 +36,7 @@ def check_and_expand_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
         return _checks[jit_p](*args, **params_for(operands, params))
 
     _expansions[primitive] = expand
-    if _checks is not None:
+    with compat.optional("let checkify look inside it"):
         _checks[primitive] = check
 
 
@@ -55,10 +55,8 @@ def sparsify_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
 
 def track_keys_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
     """Gives a primitive its rule for `jax.debug_key_reuse`."""
-    rules = compat.private(
-        "jax.experimental.key_reuse._core", "key_reuse_signatures", needed_by="debug_key_reuse"
-    )
-    if rules is not None:
+    with compat.optional("let debug_key_reuse look inside it"):
+        rules = compat.private("jax.experimental.key_reuse._core", "key_reuse_signatures")
         of_jit = rules[jit_p]
         rules[primitive] = type(of_jit)(
             lambda eqn: of_jit.signature(eqn.replace(params={"jaxpr": jaxpr_of(**eqn.params)}))
@@ -67,7 +65,7 @@ def track_keys_as(primitive: Primitive, jaxpr_of: JaxprOf) -> None:
 
 def _jit_params(jaxpr: Any, name: str) -> dict[str, Any]:
     """Those of a `jit` equation for the jaxpr, with every option left at its default."""
-    (example,) = jax.make_jaxpr(jax.jit(lambda x: lax.neg(x)))(1.0).eqns
+    (example,) = jax.make_jaxpr(compat.jit(lambda x: lax.neg(x)))(1.0).eqns
     inputs, outputs = len(jaxpr.in_avals), len(jaxpr.out_avals)
     lengths = dict.fromkeys(["in_shardings", "in_layouts", "donated_invars"], inputs)
     lengths |= dict.fromkeys(["out_shardings", "out_layouts"], outputs)

@@ -83,6 +83,12 @@ def targets(ctx: mlir.LoweringRuleContext) -> Sequence[int | None]:
     return capabilities(ctx) or (None,)
 
 
+def has_time_limit(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether a GPU here kills a launch after some seconds, as one with a display may."""
+    is_here = not ctx.module_context.lowering_parameters.for_export
+    return is_here and native.why_not_registered() is None and native.kernels().has_time_limit()
+
+
 def is_for_one_device(ctx: mlir.LoweringRuleContext) -> bool:
     """An export may later be part of a program for several."""
     module = ctx.module_context

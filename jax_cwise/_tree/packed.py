@@ -44,7 +44,10 @@ class Packed(Generic[T]):
 
         Its large leaves are this object's own arrays, so donating either gives up those of both.
         """
-        return tree_in(self._layout, self._arrays)
+        tree = tree_in(self._layout, self._arrays)
+        if self._layout.has_nnx_objects and (watch := frameworks.nnx_watcher.get()):
+            watch.note_unpacked(self, tree)
+        return tree
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
         return (self._seal, *self._arrays), self._layout
@@ -119,11 +122,7 @@ def tree_in(layout: Layout, arrays: Sequence[Any]) -> Any:
         for position, member in zip(vector.positions, members, strict=True):
             values[position] = member
     tree = layout.structure.unflatten(values)
-    if layout.has_nnx_objects:
-        tree = frameworks.merge_nnx_objects(tree)
-        if watch := frameworks.nnx_watcher.get():
-            watch(tree)
-    return tree
+    return frameworks.merge_nnx_objects(tree) if layout.has_nnx_objects else tree
 
 
 def _own_copy(x: Any) -> Any:

@@ -63,7 +63,7 @@ def _new(_: Array | None, shape: tuple[int, ...]) -> Array:
     return jax.random.wrap_key_data(jnp.zeros((*shape, 0), jnp.uint32), impl=_IMPLEMENTATION)
 
 
-_new_beside = jax.jit(_new, static_argnums=1, keep_unused=True)
+_new_beside = compat.jit(_new, static_argnums=1, keep_unused=True)
 
 # Outside a trace, these would fail without naming the dtype, or count the gaps as parameters.
 _METHODS = (

@@ -95,18 +95,4 @@ __device__ Position Clamped(T start, Position last) {
   return start < 0 ? 0 : min(Index(start), Index(last));
 }
 
-// The instructions that XLA divides and takes roots with, which are within 2 ulp. Those that round
-// exactly have a branch, so a thread could not work on two at once.
-__device__ inline float XlaQuotient(float a, float b) {
-  float quotient;
-  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
-  return quotient;
-}
-
-__device__ inline float XlaRoot(float x) {
-  float root;
-  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));
-  return root;
-}
-
 }  // namespace cwise

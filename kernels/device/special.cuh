@@ -1,9 +1,41 @@
-// The special functions that CUDA lacks.
+// The special functions that CUDA lacks, or rounds differently than XLA.
 #pragma once
+
+#include "numeric.cuh"
 
 namespace cwise::lax {
 
 constexpr double kPi = 3.14159265358979323846;
+
+// Lanczos's approximation with g = 7, in XLA's order of operations. CUDA's `lgamma` is closer to
+// the truth, but `random.poisson` accepts or rejects a draw by the last bits of this one.
+template <class T>
+__device__ T LogGamma(T x) {
+  constexpr double kLanczos[] = {676.520368121885098567,  -1259.13921672240287047,
+                                 771.323428777653078849,  -176.615029162140599066,
+                                 12.5073432786869048145,  -0.138571095265720116896,
+                                 9.98436957801957086e-06, 1.50563273514931156e-07};
+  constexpr double kLogOfShift = 2.01490302054226476, kLogOfRootOfTwoPi = 0.918938533204672742;
+  const auto quotient = [](T a, T b) -> T {
+    if constexpr (sizeof(T) == 4) return XlaQuotient(a, b);
+    return a / b;
+  };
+
+  const bool is_reflected = x < T(0.5);
+  const T z = is_reflected ? -x : x - 1;
+  T series = T(0.99999999999980993228);
+#pragma unroll
+  for (int k = 0; k < 8; ++k) series += quotient(T(kLanczos[k]), z + T(k + 1));
+  const T log_t = log1p(z * T(1 / 7.5)) + T(kLogOfShift);
+  const T power = (z + T(0.5) - quotient(z + T(7.5), log_t)) * log_t;
+  const T direct = power + T(kLogOfRootOfTwoPi) + log(series);
+  if (isinf(x)) return fabs(x);
+  if (!is_reflected) return direct;
+
+  const T fraction = fabs(x) - floor(fabs(x));
+  const T log_of_sine = log(sin(T(kPi) * (fraction > T(0.5) ? 1 - fraction : fraction)));
+  return isfinite(log_of_sine) ? T(1.14472988584940017) - log_of_sine - direct : -log_of_sine;
+}
 
 // Reflection and the recurrence take x to where the asymptotic series is exact enough.
 template <class T>

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax.flatten_util import ravel_pytree
+from optional import nnx
 
 import jax_cwise as cwise
 
@@ -60,7 +60,7 @@ USES = {
     "grad": jax.grad(loss),
     "a gradient's norm": lambda packed: optax.tree.norm(jax.grad(loss, allow_int=True)(packed)),
     "Equinox's grad": lambda packed: eqx.filter_grad(loss)(packed),
-    "NNX's grad": nnx.grad(loss),
+    "NNX's grad": lambda packed: nnx.grad(loss)(packed),
     "tree.norm": cwise.tree.norm,
     "tree.l2_loss": cwise.tree.l2_loss,
     "tree.all_finite": lambda packed: cwise.tree.all_finite({"state": packed}),
@@ -112,7 +112,7 @@ KEEPING = {
     ),
     "a constant": lambda packed: jax.jit(lambda: packed)(),
     "filter_jit": eqx.filter_jit(lambda packed: packed),
-    "nnx.jit": nnx.jit(cwise.fuse(lambda packed: packed)),
+    "nnx.jit": lambda x: nnx.jit(cwise.fuse(lambda packed: packed))(x),
     "a stack": lambda packed: jax.tree.map(
         lambda x: x[0], jax.pmap(lambda x: x)(jax.tree.map(lambda x: x[None], packed))
     ),

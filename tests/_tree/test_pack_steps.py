@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 import training
-from flax import linen, nnx
+from flax import linen
 from flax.training import train_state
 from gpu_compiler import Optimised, h100_mesh, placed
 from half_integers import assert_same, choose, draw
@@ -18,6 +18,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import collectives
+from optional import nnx
 from regular_steps import SHAPES, STEPS
 
 import jax_cwise as cwise

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+
 from jax_cwise._core import compat
 
 _JaxCache = compat.private("jax._src.lru_cache", "LRUCache")
@@ -28,7 +30,7 @@ def cached(compile_code: Callable[[], bytes], inputs: object) -> bytes:
         name, code = _look_up(cache, hashlib.sha256(repr(inputs).encode()).hexdigest())
     if code is None:
         code = compile_code()
-        if name is not None:
+        if name is not None and jax.process_index() == 0:  # As in JAX, only that one writes.
             with _errors_as_in_jax():
                 cache.put(name, _checksum(name, code) + code)
     return code

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import pathlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -44,7 +46,23 @@ def compile_source(source: str, capability: int | None) -> Image:
     target = max(c for c in known if c <= (capability or native.OLDEST_CAPABILITY))
     kind, architecture = ("CUBIN", "sm") if target == capability else ("PTX", "compute")
     inputs = source, native.kernels().headers, (*_OPTIONS, f"-arch={architecture}_{target}"), kind
-    return Image(disk_cache.cached(lambda: _compile(*inputs), (version(), *inputs)), target)
+    return Image(disk_cache.cached(lambda: _compile(*inputs), (full_version(), *inputs)), target)
+
+
+@functools.cache
+def full_version() -> bytes:
+    """Returns NVRTC's full version, such as V13.0.88, which only its output states.
+
+    Even an empty program takes it 40 ms, so the answer is cached for each file of the library.
+    """
+
+    def ask() -> bytes:
+        return b" ".join(re.findall(rb"V\d+\.\d+\.\d+|CL-\d+", _compile("", {}, (), "PTX")))
+
+    file = pathlib.Path(nvrtc_library.load()._name)
+    if not file.is_absolute():  # Only the loader knows where it is.
+        return ask()
+    return disk_cache.cached(ask, (file, file.stat().st_size, file.stat().st_mtime_ns))
 
 
 def _compile(source: str, headers: Mapping[str, str], options: Sequence[str], kind: str) -> bytes:

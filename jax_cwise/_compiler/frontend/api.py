@@ -152,7 +152,9 @@ class _Traced:
     def describe(self, describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
         frame, arrays = calls.split_arguments(args, kwargs)
         args, kwargs = frame.named(arrays, args, kwargs)
-        return explain.lowering(jax.jit(self._on_arrays_alone(frame)), args, kwargs, describe_plan)
+        return explain.lowering(
+            compat.jit(self._on_arrays_alone(frame)), args, kwargs, describe_plan
+        )
 
     def _on_arrays_alone(self, frame: calls.Frame) -> Callable[..., Any]:
         """The fused function, for the arguments that `Frame.named` gives."""

@@ -44,7 +44,15 @@ def setting(
     replaced = _pair_as_jit_does(ctx, operands) if is_whole else {}
     is_lost = mesh is None and not routes.sees_whole_arrays(ctx)
     is_a_program = is_whole and routes.is_for_one_device(ctx)
-    return Setting(implementation, arguments, replaced, mesh, is_lost, is_a_program=is_a_program)
+    return Setting(
+        implementation,
+        arguments,
+        replaced,
+        mesh,
+        is_lost,
+        is_a_program=is_a_program,
+        has_time_limit=routes.has_time_limit(ctx),
+    )
 
 
 def is_donated(operand: Any) -> bool:

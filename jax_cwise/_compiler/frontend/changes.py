@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 
-from jax_cwise._compiler.frontend import calls
+from jax_cwise._compiler.frontend import calls, lost_updates
 from jax_cwise._core import frameworks
 
 
 def call_losing_nothing(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `fn`, and raises if it stores a value in an argument without returning it."""
     before = _contents((args, kwargs))
-    result = fn(*args, **kwargs)
+    result = lost_updates.returned(fn(*args, **kwargs))
     after = _contents((args, kwargs))
     returned = set(map(id, jax.tree.leaves(result)))
     stored = [path for path, x in after.items() if path not in before or x is not before[path]]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cwise._compiler.ir.graph import Value, literal
+from jax_cwise._compiler.ir.graph import Graph, Node, Value, literal
 from jax_cwise._core import shapes, sharding
 from jax_cwise._core.sharding import Aval
 
@@ -66,3 +66,19 @@ class Environment:
 
         pool, wanted = jnp.concatenate(parts), [places[value] for value in values]
         return pool if wanted == list(range(len(pool))) else pool[np.array(wanted, np.int32)]
+
+
+def evaluate(graph: Graph[Node], args: Sequence[Array]) -> list[Array]:
+    """Runs the graph's equations as they were traced."""
+    env = Environment()
+    env.write(graph.inputs, args)
+    for node in graph.nodes:
+        operands = list(map(env.read, node.inputs, (atom.aval for atom in node.eqn.invars)))
+        env.write(node.outputs, bind(node.eqn, operands))
+    return list(map(env.read, graph.outputs))
+
+
+def bind(eqn: Any, args: Sequence[Array]) -> list[Array]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]

@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jax_cwise._compiler.cuda import compiler, launch
 from jax_cwise._compiler.frontend import loops, shards
-from jax_cwise._compiler.frontend.environment import Environment
-from jax_cwise._compiler.ir import bodies
+from jax_cwise._compiler.frontend.environment import Environment, bind
+from jax_cwise._compiler.ir import bodies, faults
 from jax_cwise._compiler.ir.graph import Jaxpr, Node
 from jax_cwise._compiler.ir.primitives import REDUCTION_OF
 from jax_cwise._compiler.leaves.plan import Form, KernelStep, LoopStep, Plan, XlaStep
@@ -27,15 +27,32 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
         return _Lowering(plan, code)(ctx, *args)
 
 
+class _TracingFailed(Exception):
+    """Nothing of the plan is in the module yet, so XLA can still have the jaxpr."""
+
+
 class _Lowering:
     def __init__(self, plan: Plan, code: compiler.Code) -> None:
         self.plan, self._code = plan, code
 
     def __call__(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         with precision.enough_for(precision.dtypes_in(self.plan.jaxpr.jaxpr)):
-            return mlir.lower_fun(self._run)(ctx, *args)
+            try:
+                return mlir.lower_fun(self._run)(ctx, *args)
+            except _TracingFailed as failure:
+                (error,) = failure.args
+            if self.plan.setting.is_forced:
+                raise error
+            faults.report(error)
+            return mlir.lower_fun(jaxpr_as_fun(self.plan.jaxpr))(ctx, *args)
 
     def _run(self, *args: Array) -> list[Array]:
+        try:
+            return self._run_steps(args)
+        except Exception as error:
+            raise _TracingFailed(error) from error
+
+    def _run_steps(self, args: Sequence[Array]) -> list[Array]:
         plan, env = self.plan, Environment()  # That holds tracers, and must not outlive the trace.
         env.write(plan.graph.inputs if plan.graph else (), args)
         env.write(plan.zeros, (jnp.zeros(x.shape, x.aval.dtype) for x in plan.zeros))
@@ -83,7 +100,7 @@ class _Lowering:
         args = list(map(env.read, node.inputs, (atom.aval for atom in eqn.invars)))
         if jaxprs := list(map(self._jaxpr_of, step.bodies)):
             eqn = eqn.replace(params=bodies.params_with(node, jaxprs))
-        return _bind(eqn, args)
+        return bind(eqn, args)
 
     def _jaxpr_of(self, plan: Plan) -> Jaxpr:
         """One of a body's type that runs its plan."""
@@ -131,13 +148,7 @@ def _located(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[None]:
     return source_info_util.user_context(nodes[-1].eqn.source_info.traceback, name_stack=name_stack)
 
 
-def _bind(eqn: Any, args: Sequence[Array]) -> list[Array]:
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
-
-
 def _bind_at(eqn: Any, args: Sequence[Array], shape: tuple[int, ...]) -> Array:
     """An elementwise equation at another shape than it was traced with."""
     varying = eqn.outvars[0].aval.manual_axis_type.varying
-    return _bind(eqn, [sharding.vary(jnp.broadcast_to(x, shape), varying) for x in args])[0]
+    return bind(eqn, [sharding.vary(jnp.broadcast_to(x, shape), varying) for x in args])[0]

@@ -46,10 +46,12 @@ def lowering(jitted: Any, args: Any, kwargs: Any, describe: Describer) -> str:
     try:
         traced.lower(lowering_platforms=("cuda",))
     except _Planned as planned:
-        return describe(planned.args[0])
+        (plan,) = planned.args
+    else:
+        return "no kernels: the function computes nothing, or uses a Ref"
     finally:
         _is_wanted.reset(token)
-    return "no kernels: the function computes nothing, or uses a Ref"
+    return describe(plan)
 
 
 def intercept(make_plan: Callable[[], Plan]) -> None:
@@ -63,7 +65,11 @@ def report(plan: Plan) -> str:
 
 
 def _graphs(plan: Plan) -> Iterator[str]:
-    if chosen := graphs.choose(plan):
+    if (chosen := graphs.choose(plan)) is None:
+        return
+    if graphs.calls_a_foreign_kernel(plan):
+        yield "XLA's settings: its defaults, since the program calls another library's kernel"
+    else:
         yield f"XLA's settings: {_GRAPHS[chosen]}, unless you set options for its graphs"
 
 
@@ -136,8 +142,11 @@ def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
         yield f"  from {line}"
     if sums := sum(bool(result.summed_axes) for result in loop.results):
         yield f"  sums over rows, which XLA finishes afterwards: {sums}"
-    if loop.on_failure is not None:
-        yield "  if a row fails a check, XLA runs the loop again and raises the error"
+    if loop.has_checks:
+        overrun = " or is about to overrun the display's time limit" * plan.setting.has_time_limit
+        yield f"  if a row fails a check{overrun}, XLA runs the loop again"
+    if any(result.is_rechecked for result in loop.results):
+        yield "  if a scaled sum over rows is not finite, XLA computes it again"
     yield _launches(plan, 1, loop.replaced)
 
 

@@ -1,16 +1,20 @@
 """Chooses how XLA builds CUDA graphs of the work that it keeps. docs/fuse.md has the rule."""
 
+import contextlib
 import enum
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
+from jax_cwise._compiler.frontend.environment import bind
+from jax_cwise._compiler.ir import faults, primitives
 from jax_cwise._compiler.ir.graph import Node
 from jax_cwise._compiler.ir.primitives import REDUCTION_OF, Trait
 from jax_cwise._compiler.leaves.plan import Plan, XlaStep
 from jax_cwise._compiler.loops import definitions
-from jax_cwise._core import cost
+from jax_cwise._core import compat, compiler_options, cost
 
 _CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 _HOWEVER_SHORT = {"xla_gpu_graph_min_graph_size": 1}
@@ -22,8 +26,6 @@ _WITH_LOOPS = {
     # A loop is one command. If that is too few for a graph, its body gets none either.
     **_HOWEVER_SHORT,
 }
-# Their kernels may share memory that XLA does not know of, and count on running in turn.
-_FOREIGN_CALLS = {"ffi_call", "pallas_call", "triton_kernel_call"}
 
 
 class Graphs(enum.Enum):
@@ -38,9 +40,14 @@ def choose(plan: Plan) -> Graphs | None:
     setting = plan.setting
     if not setting.is_a_program or setting.implementation == "xla" or plan.fault:
         return None
-    if any(eqn.primitive.name in _FOREIGN_CALLS for eqn in _equations_in(plan.jaxpr.jaxpr)):
+    try:
+        return _by_estimated_time(plan)
+    except Exception as error:
+        faults.report(error)
         return None
 
+
+def _by_estimated_time(plan: Plan) -> Graphs | None:
     once = sum(step.microseconds for step in plan.steps)
     in_loops = _time_of(plan) - once
     host = cost.host_time_that_packing_saves(plan.jaxpr.in_avals, plan.jaxpr.out_avals)
@@ -59,6 +66,18 @@ def choose(plan: Plan) -> Graphs | None:
     are_short = products >= max(cost.LEAST_PRODUCTS_TO_OVERLAP, once / cost.SHORT_PRODUCT)
     is_busy = once > cost.GPU_OVER_HOST_FOR_BRANCHES * host
     return Graphs.CONCURRENT if plan.kernels and are_short and is_busy else None
+
+
+def calls_a_foreign_kernel(plan: Plan) -> bool:
+    """Foretells what `compiler_options` finds in the module, from the unknown equations alone."""
+    unknown = (x for x in _equations_in(plan.jaxpr.jaxpr) if not primitives.name_of(x.primitive))
+    for eqn in {(x.primitive, x.params.get("target_name")): x for x in unknown}.values():
+        with contextlib.suppress(Exception):  # A callback, for one, needs the GPU to be lowered.
+            alone = compat.jit(functools.partial(bind, eqn)).trace([x.aval for x in eqn.invars])
+            module = alone.lower(lowering_platforms=("cuda",)).compiler_ir()
+            if compiler_options.has_foreign_kernels(module):
+                return True
+    return False
 
 
 def _is_too_short_for_a_graph(plan: Plan) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from jax_cwise._compiler.frontend import explain, primitive, sharing
-from jax_cwise._core import arguments, compat, frameworks
+from jax_cwise._compiler.frontend import explain, lost_updates, primitive, sharing
+from jax_cwise._core import arguments, compat
 from jax_cwise._core.arguments import Implementation
 
 
@@ -49,7 +49,7 @@ def jit(
     jitted.__wrapped__ = original
 
     def describe(describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
-        uncached = jax.jit(_fused(original, implementation), **options)
+        uncached = compat.jit(_fused(original, implementation), **options)
         return explain.lowering(uncached, args, kwargs, describe_plan)
 
     return explain.add_methods(jitted, describe)
@@ -79,12 +79,8 @@ def _call_fused(
         def either(new: Any, original: Any) -> Any:
             return original if new is None else new
 
-        if frameworks.has_nnx_objects((traced, named)) and (watch := frameworks.nnx_watcher.get()):
-            watch((*traced, named))
-        return fn(
-            *map(either, traced, args),
-            **{name: either(named[name], x) for name, x in kwargs.items()},
-        )
+        keywords = {name: either(named[name], x) for name, x in kwargs.items()}
+        return lost_updates.returned(fn(*map(either, traced, args), **keywords))
 
     named = {name: if_traced(x) for name, x in kwargs.items()}
     return primitive.call(unfused, tuple(map(if_traced, args)), named, (), implementation)

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax_cwise._compiler.cuda import launch
 from jax_cwise._compiler.cuda.compiler import Code
 from jax_cwise._compiler.frontend import shards
+from jax_cwise._compiler.frontend.environment import evaluate
 from jax_cwise._compiler.loops.plan import LoopPlan
-from jax_cwise._core import dtypes, sharding
+from jax_cwise._core import dtypes, precision, sharding
 from jax_cwise._core.sharding import Aval
 
 
@@ -23,27 +24,33 @@ def run(
     arrays = [jnp.asarray(numbers) for numbers, _ in plan.shard_numbers]
     arrays += [jax.random.key_data(x) if dtypes.is_key(x.dtype) else x for x in own]
     call = functools.partial(launch.call, plan.kernel, code)
-    if mesh is None:
-        results = call(arrays)
-    else:
-        splits = [*(split for _, split in plan.shard_numbers), *plan.operands]
-        results = shards.mapped(call, arrays, splits, [x.split for x in plan.results], mesh)
-    kept = results[len(results) - len(avals) :]
-    finished = list(map(_finished, kept, (x.summed_axes for x in plan.results), avals))
-    if (positions := plan.on_failure) is None:
-        return finished
+    buffers = (x for group in (plan.kernel.shared, *plan.kernel.groups) for x in group.results)
+    with precision.enough_for(x.dtype for x in buffers):  # The parts of sums may be doubles.
+        if mesh is None:
+            written = call(arrays)
+        else:
+            splits = [*(split for _, split in plan.shard_numbers), *plan.operands]
+            written = shards.mapped(call, arrays, splits, [x.split for x in plan.results], mesh)
+        kept = written[plan.has_checks :]
+        results = list(map(_finished, kept, (x.summed_axes for x in plan.results), avals))
+    if plan.fallback is None:
+        return results
 
-    def by_xla() -> list[Array]:
-        outputs = plan.loop.eqn.primitive.bind(*given, **plan.loop.eqn.params)
-        return [outputs[i] for i in positions]
-
-    return lax.cond(results[0].any(), by_xla, lambda: finished)
+    rechecked = (x for x, own in zip(results, plan.results, strict=True) if own.is_rechecked)
+    failures = [*written[: plan.has_checks], *(~jnp.isfinite(x) for x in rechecked)]
+    replaced = lax.cond(
+        functools.reduce(jnp.logical_or, map(jnp.any, failures)),
+        functools.partial(evaluate, plan.fallback, given),
+        lambda: [results[i] for i in plan.replaceable],
+    )
+    for position, x in zip(plan.replaceable, replaced, strict=True):
+        results[position] = x
+    return results
 
 
 def _finished(x: Array, summed_axes: int, aval: Aval) -> Array:
     if summed_axes:
-        total = lax.reduce_sum(dtypes.widen(x), range(aval.ndim, x.ndim))
-        x = dtypes.convert(total, aval.dtype)
+        x = dtypes.convert(lax.reduce_sum(x, range(aval.ndim, x.ndim)), aval.dtype)
     if dtypes.is_key(aval.dtype):
         x = jax.random.wrap_key_data(x, impl="threefry2x32")
     return sharding.reshard_like(x, aval)

@@ -1,13 +1,11 @@
-"""Notices a function that changes a Flax NNX variable, and then drops the new value.
+"""Notices a step that changes the Flax NNX objects which it unpacked, and returns its old `Packed`.
 
-The variables are those of `jit`'s arguments, and those that the function unpacks. Neither kind
-goes back to the caller unless it is returned. What becomes of a new value is read from the jaxpr.
+NNX's objects change in place, so that step looks right, and would never train.
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import Var, jaxprs_in_params
@@ -15,105 +13,84 @@ from jax.extend.core import Var, jaxprs_in_params
 from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._core import compat, frameworks
+from jax_cwise._tree.packed import Packed
+
+T = TypeVar("T")
 
 
 class Watch:
     def __init__(self) -> None:
-        self._changes: list[tuple[str, Var | None, Var]] = []
+        self._unpacked: list[tuple[Packed[Any], Any, Any, list[Any]]] = []
+        self._assignments: list[tuple[str, Var | None, Var | None]] = []
 
     @contextlib.contextmanager
     def while_tracing(self) -> Iterator[None]:
-        watched: list[tuple[Any, Any, list[Any]]] = []
-
-        def watch(tree: Any) -> None:
-            if compat.option("jax_check_tracer_leaks"):
-                return  # It would blame us for holding those of a loop's body.
-            variable = frameworks.nnx().Variable
-            for path, x in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, variable)):
-                if isinstance(x, variable):
-                    watched.append((path, x, jax.tree.leaves(x)))
-
-        token = frameworks.nnx_watcher.set(watch)
+        token = frameworks.nnx_watcher.set(self)
         try:
             yield
         finally:
             frameworks.nnx_watcher.reset(token)
-        for path, x, before in watched:
-            for old, new in zip(before, jax.tree.leaves(x), strict=False):
-                if new is not old and (traced := compat.variable_of(new)) is not None:
-                    name = f"{type(x).__name__} at {jax.tree_util.keystr(path)}"
-                    self._changes.append((name, compat.variable_of(old), traced))
+            self._unpacked.clear()
+
+    def note_unpacked(self, source: Packed[Any], tree: Any) -> None:
+        if compat.option("jax_check_tracer_leaks"):
+            return  # It would blame us for holding those of a loop's body.
+        variable = frameworks.nnx().Variable
+        for path, x in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, variable)):
+            if isinstance(x, variable):
+                self._unpacked.append((source, path, x, jax.tree.leaves(x)))
+
+    def note_returned(self, result: Any) -> None:
+        """A result with any other `Packed` or NNX object in it may well hold the change."""
+        leaves = jax.tree.leaves(result, _is_a_state) if self._unpacked else []
+        returned = {id(x) for x in leaves if _is_a_state(x)}
+        for source, path, variable, olds in self._unpacked:
+            name = f"{type(variable).__name__} at {jax.tree_util.keystr(path)}"
+            for old, new in zip(olds, jax.tree.leaves(variable), strict=False):
+                if returned == {id(source)} and new is not old:
+                    self._assignments.append((name, *map(compat.variable_of, (old, new))))
 
     def check(self, jaxpr: Any) -> None:
-        if not self._changes:
-            return
-        flow = _Flow(jaxpr)
-        for name, old, new in self._changes:
-            origin = flow.origin_of(new)
-            if origin is not flow.origin_of(old) and flow.is_dropped(origin):
+        originals = _originals_in(jaxpr) if self._assignments else {}
+        for name, old, new in self._assignments:
+            if new in originals and originals[new] is not originals.get(old):
                 raise ValueError(
-                    f"jax_cwise: the function changes a Flax NNX variable, the {name}, and does "
-                    "not return it, so the change is lost. Return the changed objects, packed "
-                    "again if they were unpacked, or write nnx.jit(cwise.fuse(fn)) for objects "
-                    "that are arguments. To drop a change on purpose, make it to an nnx.clone."
+                    f"jax_cwise: the function changes a Flax NNX variable, the {name}, and returns "
+                    "the Packed that it came from, so the change is lost. Return cwise.pack of the "
+                    "changed objects. To drop a change on purpose, make it to an nnx.clone."
                 )
 
 
-class _Flow:
-    """Where the variables of a jaxpr, and of all those within it, come from and go."""
+def returned(result: T) -> T:
+    """Shows the user's function's own result to the watch, if there is one."""
+    if watch := frameworks.nnx_watcher.get():
+        watch.note_returned(result)
+    return result
 
-    def __init__(self, jaxpr: Any) -> None:
-        self._copied_from: dict[Any, Any] = {}
-        # The most elements of a variable that can reach a result of the jaxpr that it is in.
-        self._room: dict[Any, float] = {}
-        self._places: dict[Any, int] = {}  # Those of each jaxpr's arguments, from the end.
-        self._seen: set[int] = set()
-        self._add(jaxpr)
 
-    def origin_of(self, x: Any) -> Any:
-        return self._copied_from.get(x, x) if isinstance(x, Var) else x
+def _is_a_state(x: Any) -> bool:
+    return isinstance(x, Packed) or frameworks.is_of_nnx(x)
 
-    def is_dropped(self, x: Any) -> bool:
-        """A variable that a transformation has replaced is unknown here, and gets the doubt."""
-        return isinstance(x, Var) and self._room.get(x, math.inf) < _size(x)
 
-    def _add(self, jaxpr: Any) -> None:
-        if id(jaxpr) in self._seen:
-            return
-        self._seen.add(id(jaxpr))
-        self._places.update(zip(jaxpr.invars, range(-len(jaxpr.invars), 0), strict=True))
-        for eqn in jaxpr.eqns:
-            for inner in jaxprs_in_params(eqn.params):
-                self._add(inner)
-            for position, x in enumerate(eqn.outvars):
-                if (source := self._operand_copied_to(eqn, position)) is not None:
-                    self._copied_from[x] = self.origin_of(source)
+def _originals_in(jaxpr: Any) -> dict[Any, Any]:
+    """Maps each variable to the one that it is a copy of, or else to itself.
 
-        room = dict.fromkeys((x for x in jaxpr.outvars if isinstance(x, Var)), math.inf)
-        for eqn in reversed(jaxpr.eqns):
-            passed = max((min(room.setdefault(x, 0), _size(x)) for x in eqn.outvars), default=0)
-            if Trait.PRODUCT in primitives.rule_of(eqn.primitive).traits:
-                passed = 0  # A layer's output may be as large as its weights, yet not hold them.
-            for x in (x for x in eqn.invars if isinstance(x, Var)):
-                room[x] = math.inf if eqn.effects else max(room.get(x, 0), passed)
-        self._room.update(room)
-
-    def _operand_copied_to(self, eqn: Any, position: int) -> Any:
-        """NNX's own transformations pass every variable through a call, and may transpose it."""
-        name, rule = primitives.name_of(eqn.primitive), primitives.rule_of(eqn.primitive)
-        if name == "transpose" or rule.traits & (Trait.IDENTITY | Trait.VIEW):
-            return eqn.invars[0]
-        # A body's arguments are the last of its equation's operands.
-        places = set()
+    NNX's own transformations assign every variable, after passing it through a call.
+    """
+    originals = {x: x for x in jaxpr.invars}
+    for eqn in jaxpr.eqns:
+        traits = primitives.rule_of(eqn.primitive).traits
+        is_a_copy = traits & (Trait.IDENTITY | Trait.VIEW) or eqn.primitive.name == "transpose"
+        sources = eqn.invars[:1] if is_a_copy else [None] * len(eqn.outvars)
         for body in jaxprs_in_params(eqn.params):
             if len(body.outvars) == len(eqn.outvars):
-                origin = self.origin_of(body.outvars[position])
-                places.add(self._places.get(origin) if isinstance(origin, Var) else None)
-        place = places.pop() if len(places) == 1 else None
-        return eqn.invars[place] if place is not None and -place <= len(eqn.invars) else None
+                inner = _originals_in(body)
+                operands = dict(zip(body.invars[::-1], eqn.invars[::-1], strict=False))
+                sources = [operands.get(_look_up(x, inner)) for x in body.outvars]
+        for x, source in zip(eqn.outvars, sources, strict=True):
+            originals[x] = _look_up(source, originals) or x
+    return originals
 
 
-def _size(x: Any) -> float:
-    """A token and a symbolic size count as one element."""
-    size = getattr(x.aval, "size", 1)
-    return size if isinstance(size, int) else 1
+def _look_up(atom: Any, originals: dict[Any, Any]) -> Any:
+    return originals.get(atom) if isinstance(atom, Var) else None

@@ -40,6 +40,8 @@ def call(
     if is_debugging and not any(isinstance(x, jax.core.Tracer) for x in leaves):
         return function(*args, **kwargs)  # JAX is running it again, to find the op to blame.
 
+    if not _HAS_RULES:
+        return function(*args, **kwargs)
     closed, structure = _trace(function, args, kwargs)
     if _uses_refs(closed.jaxpr):
         return function(*args, **kwargs)  # A plan would not keep reads and writes in order.
@@ -125,7 +127,7 @@ def _keeping_reuse_in_step(drop_unused: Callable[..., Any]) -> Callable[..., Any
     return rule
 
 
-call_rules.register(fuse_p)
+_HAS_RULES = call_rules.register(fuse_p)
 fuse_p.def_impl(functools.partial(xla.apply_primitive, fuse_p))
 pe.dce_rules[fuse_p] = _keeping_reuse_in_step(pe.dce_rules[fuse_p])
 interpreters.check_and_expand_as(fuse_p, _jaxpr_of)

@@ -41,7 +41,8 @@ def separate(
 
     try:
         numbers = _numbered_results(jaxpr, plan)
-    except faults.Fault:
+    except Exception as error:
+        faults.report(error)
         numbers = [0] * len(kinds)  # Any may be a repeat.
     for (_, kind), (_, *repeats) in columns.groups(zip(numbers, kinds, strict=True)).items():
         for position in repeats if kind and donated[kind] > 1 else ():

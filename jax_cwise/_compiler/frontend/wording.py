@@ -91,6 +91,19 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
         "it has too few steps, or too few rows for their work, for one kernel to pay",
         "implementation='cuda' would force a kernel",
     ),
+    Obstacle.NO_FALLBACK: (
+        "it scales a sum over rows by a number that may not be finite, and then uses that sum",
+        "return the sum from the loop, and scale it afterwards",
+    ),
+    Obstacle.TIME_LIMIT: (
+        "this GPU drives a display, and would kill a kernel that ran for so long",
+        "take fewer steps or rows in each call",
+    ),
+    Obstacle.UNKNOWN_VOTE: (
+        "Equinox or Diffrax asks whether any row has work (unvmap_any) in a way that jax_cwise "
+        "does not know to be harmless, so the rows cannot run apart",
+        "if this began with an upgrade of either library, go back to the earlier one and report it",
+    ),
     Obstacle.FAULT: (
         "there is a bug in jax_cwise: {detail}",
         "report it; XLA runs this loop, so its results are right",

@@ -16,7 +16,7 @@ def of(eqn: JaxprEqn, inline: Callable[[Jaxpr], Graph[Node]]) -> list[Body]:
         return Body(label, closed, inline(closed), *rest)
 
     params = eqn.params
-    match "" if compat.is_annotated(eqn) else primitives.name_of(eqn.primitive):
+    match "" if compat.is_annotated(eqn) else primitives.name_in(eqn):
         case "cond" if not params.get("branches_platforms"):  # That kind must stay as it is.
             return [body(f"cond, branch {i}", x, 1) for i, x in enumerate(params["branches"])]
         case "scan":

@@ -11,12 +11,15 @@ class Fault(Exception):
     """A bug in this package, and never in the user's program, which XLA can still run."""
 
 
-def report(fault: Fault) -> None:
+def report(error: Exception) -> str:
+    """Warns of an error in the compiler, of any type, and returns its description."""
+    text = str(error) if isinstance(error, Fault) else f"{type(error).__name__}: {error}"
     warnings.warn(
-        f"jax_cwise found a bug in its own plan for a function, and left that to XLA: {fault}. "
+        f"jax_cwise found a bug in its own plan for a function, and left that to XLA: {text}. "
         "The results are right. Please report this.",
         stacklevel=1,
     )
+    return text
 
 
 def require(condition: object, claim: str) -> None:

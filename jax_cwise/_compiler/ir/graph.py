@@ -53,14 +53,14 @@ class Node:
     origin: SourceInfo  # The outermost of the inlined calls round it, with the scopes of them all.
     bodies: Sequence[Body] = ()
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        """That of the primitive, if it is one of JAX's."""
-        return primitives.name_of(self.eqn.primitive)
+        """The primitive's name, if it is one of JAX's and its parameters are understood."""
+        return primitives.name_in(self.eqn)
 
     @property
     def rule(self) -> primitives.Rule:
-        return primitives.rule_of(self.eqn.primitive)
+        return primitives.RULES.get(self.name, primitives.UNKNOWN)
 
     def has(self, traits: Trait) -> bool:
         """Whether its primitive has any of them."""

@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES, C_TYPES
+from jax_cwise._compiler.ir import parameters
 from jax_cwise._core import compat
 
 # Its rules are in `frontend/primitive.py`.
 fuse_p = Primitive("cwise_fuse")
 # Its rules are in `leaves/simplify/draws.py`.
 draw_p = Primitive("cwise_draw")
-# The rules of these two are in `loops/rules/flags.py`.
+# The rules of these three are in `loops/rules/flags.py`.
 own_vote_p, fail_if_p = Primitive("cwise_own_vote"), Primitive("cwise_fail_if")
+spend_time_p = Primitive("cwise_spend_time")
 
 Params = Mapping[str, Any]
 # The text, or a function of the parameters, the operands' dtypes and the result's that gives it.
@@ -176,7 +178,8 @@ RULES: dict[str, Rule] = {
     # Functions of floats.
     **_functions("floor ceil sqrt rsqrt cbrt exp2 expm1 log2 log1p erf erfc", 10),
     **_functions("asin acos atan sinh cosh tanh asinh acosh atanh", 10),
-    **_functions("sin cos tan lgamma", 50),
+    **_functions("sin cos tan", 50),
+    "lgamma": Rule(on_floats="lax::LogGamma({0})", code_size=100),
     "exp": Rule(on_floats="exp({0})", on_complex="lax::Exp({0})", code_size=10),
     "log": Rule(on_floats="log({0})", on_complex="lax::Log({0})", code_size=10),
     "digamma": Rule(on_floats="lax::Digamma({0})", code_size=150),
@@ -209,8 +212,6 @@ RULES: dict[str, Rule] = {
     **_having(Trait.LOOP, "scan while"),
 }
 REDUCTION_OF = {rule.repeats: name for name, rule in RULES.items() if rule.repeats}
-# Any other parameter, such as a requested accuracy, must be None.
-KNOWN_PARAMS = {"new_dtype", "weak_type", "y", "rounding_method", "axes", "input_dtype"}
 
 _PUBLIC = [x for module in (lax, lax.linalg, primitives) for x in vars(module).values()]
 _PRIVATE = [
@@ -225,11 +226,11 @@ _PRIVATE = [
 ]
 _NAMES = {
     primitive: primitive.name
-    for primitive in [*_PUBLIC, *_PRIVATE, draw_p, own_vote_p, fail_if_p]
+    for primitive in [*_PUBLIC, *_PRIVATE, draw_p, own_vote_p, fail_if_p, spend_time_p]
     if isinstance(primitive, Primitive)
 }
 _NAMES[primitives.closed_call_p] = "closed_call"  # JAX 0.11 renamed it.
-_UNKNOWN = Rule()
+UNKNOWN = Rule()
 
 
 def name_of(primitive: Primitive) -> str:
@@ -238,18 +239,28 @@ def name_of(primitive: Primitive) -> str:
 
 
 def rule_of(primitive: Primitive) -> Rule:
-    return RULES.get(name_of(primitive), _UNKNOWN)
+    return RULES.get(name_of(primitive), UNKNOWN)
 
 
-def knows_all(params: Params) -> bool:
-    return all(value is None or key in KNOWN_PARAMS for key, value in params.items())
+def unknown_parameter_in(eqn: JaxprEqn) -> str | None:
+    rule = rule_of(eqn.primitive)
+    is_plain = rule.is_elementwise or Trait.IDENTITY in rule.traits
+    return parameters.first_unknown(name_of(eqn.primitive), eqn.params, is_plain)
+
+
+def name_in(eqn: JaxprEqn) -> str:
+    return "" if unknown_parameter_in(eqn) else name_of(eqn.primitive)
+
+
+def states_no_sharding(params: Params) -> bool:
+    return params.get("sharding") is None and params.get("out_sharding") is None
 
 
 def expression(
     rule: Rule, params: Params, operands: Sequence[np.dtype], result: np.dtype
 ) -> str | None:
     """That of an elementwise primitive, or None if kernels lack it. It is cast to `result`."""
-    if not (operands and knows_all(params) and {*operands, result} <= ALL_C_TYPES.keys()):
+    if not (operands and states_no_sharding(params) and {*operands, result} <= ALL_C_TYPES.keys()):
         return None
     by_kind = dict(b=rule.on_bools, i=rule.on_integers, u=rule.on_integers, c=rule.on_complex)
     found = by_kind.get(operands[0].kind, rule.on_floats)

@@ -56,6 +56,7 @@ class Setting(NamedTuple):
     in_a_loop: bool = False
     is_a_branch: bool = False
     is_a_program: bool = False  # Whether it is all of one, which is for one device.
+    has_time_limit: bool = False  # Whether the GPU kills a launch after some seconds.
 
     @property
     def is_forced(self) -> bool:

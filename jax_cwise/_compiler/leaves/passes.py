@@ -32,9 +32,8 @@ def make_plan(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None = None) 
     """
     try:
         return _run_passes(jaxpr, setting, graph)
-    except faults.Fault as fault:
-        faults.report(fault)
-        return Plan(jaxpr, setting, fault=str(fault))
+    except Exception as error:
+        return Plan(jaxpr, setting, fault=faults.report(error))
 
 
 def _run_passes(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None) -> Plan:

@@ -22,13 +22,19 @@ def restore_branches(code: Program) -> Program:
     return code._replace(body=_with_branches(code.body, program.uses_in(code.body)))
 
 
-def _with_branches(block: Block, uses: Mapping[Scalar, int]) -> Block:
+def _with_branches(block: Block, uses: collections.Counter[Scalar]) -> Block:
+    """Keeps `uses` up to date, since a new branch is one more use of its flag."""
     statements = [program.with_blocks(x, lambda inner: _with_branches(inner, uses)) for x in block]
-    for flag, selects in _selects_by_flag(statements).items():
+    by_flag = _selects_by_flag(statements)
+    for flag in list(by_flag):
         for side in range(2):
-            if _size_of(_only_for(side, selects, statements, uses)) >= cost.LEAST_WORK_OF_A_BRANCH:
-                statements = _branched(flag, side, statements, uses)
-                selects = _selects_by_flag(statements).get(flag, {})
+            selects = by_flag.get(flag, {})
+            work = _only_for(side, selects, statements, uses)
+            if work and _size_of(work) >= cost.LEAST_WORK_OF_A_BRANCH:
+                uses.subtract(program.uses_in(statements))
+                statements = _branched(flag, side, selects, work, statements)
+                uses.update(program.uses_in(statements))
+                by_flag = _selects_by_flag(statements)
     return statements
 
 
@@ -67,12 +73,15 @@ def _is_among(statement: Statement, by_result: Mapping[Scalar, Compute]) -> bool
     return isinstance(statement, Compute) and statement.result in by_result
 
 
-def _branched(flag: Scalar, side: int, block: Block, uses: Mapping[Scalar, int]) -> list[Statement]:
+def _branched(
+    flag: Scalar,
+    side: int,
+    selects: Mapping[Scalar, Compute],
+    moved: Sequence[Compute],
+    block: Block,
+) -> list[Statement]:
     """The selects stay, and ignore the zeros that the other case gives them."""
-    selects = _selects_by_flag(block).get(flag, {})
-    work = {x.result: x for x in _only_for(side, selects, block, uses)}
-    if not work:  # An earlier branch has taken the selects in.
-        return list(block)
+    work = {x.result: x for x in moved}
     chosen = (x.operands[1 + side] for x in selects.values())
     results = {x: Scalar(x.dtype) for x in chosen if x in work}
     idle = Case([], [Scalar(x.dtype, np.zeros((), x.dtype), True) for x in results])

@@ -17,7 +17,7 @@ from jax_cwise._compiler.loops.arrays import Stored
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.program import Memory, Offset, Program, Space
 from jax_cwise._compiler.loops.surroundings import Port
-from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
+from jax_cwise._compiler.loops.thread import BOOL, Thread
 from jax_cwise._core import cost, dtypes
 
 _LARGE_BLOCK = 128
@@ -98,7 +98,7 @@ class Call:
         shape = [
             rows.size_in_a_shard(x) if x else size for x, size in zip(axes, sizes, strict=True)
         ]
-        is_key, dtype = dtypes.is_key(value.aval.dtype), dtype_of(value)
+        is_key, dtype = dtypes.is_key(value.aval.dtype), self._thread.dtype_of(value)
         return Slot(
             port.array,
             tuple(rows.mesh_axes.get(axis, ()) if axis else () for axis in axes),

@@ -128,10 +128,25 @@ def _cycles_of_xla(loop: Loop, shards: int) -> float:
     """It has a thread for each element."""
 
     def cycles(node: Node) -> float:
-        threads = (node.outputs or node.inputs)[0].aval.size // shards
+        threads = _elements_of(node) // shards
         return size_for_an_element(node) * _cycles_for_an_instruction(threads)
 
     return _over_all_passes(cycles, [loop], of_branches=max)
+
+
+def _elements_of(node: Node) -> int:
+    return next((x.aval.size for x in node.outputs + node.inputs), 1)
+
+
+def time_of_work(steps: Sequence[Step]) -> float:
+    """Returns a rough time for the steps in a kernel, whatever its rows and teams."""
+
+    def cycles(node: Node) -> float:
+        read = node.inputs if node.name in sums.RULES else []
+        elements = max([_elements_of(node), *(x.aval.size for x in read)])
+        return size_for_an_element(node) * _cycles_for_an_instruction(elements)
+
+    return _over_all_passes(cycles, steps, of_branches=max) / cost.CYCLES_PER_MICROSECOND
 
 
 def _over_all_passes(
@@ -217,31 +232,26 @@ def size_of(statement: Statement) -> int:
 
 def registers(body: Block) -> int:
     """Roughly: the most numbers that are needed later, at any point."""
-    return cost.REGISTERS_FOR_ADDRESSES + _most_live(body, set())[0]
+    return cost.REGISTERS_FOR_ADDRESSES + _most_live(body, set())
 
 
-def _most_live(block: Block, after: Set[Scalar]) -> tuple[int, set[Scalar]]:
-    """With it, those that are live where the block starts."""
+def _most_live(block: Block, after: Set[Scalar]) -> int:
     live = set(after)
     most = count = sum(x.registers for x in live)
     for statement in reversed(block):
         made = live.intersection(program.results_of(statement))
         live -= made
         count -= sum(x.registers for x in made)
-        needed = program.reads_of(statement)
+        needed = program.read_from_outside(statement)
         if isinstance(statement, Repeat):
+            inside = program.free_in(statement.body, [x.next for x in statement.variables])
+            inside -= set(program.given_to_the_body(statement))
             nexts = {x.next for x in statement.variables}
-            read = _most_live(statement.body, nexts)[1].difference(
-                program.given_to_the_body(statement)
-            )
-            most = max(most, _most_live(statement.body, live | read | nexts)[0])
-            needed = [*read, *(x.first for x in statement.variables)]
+            most = max(most, _most_live(statement.body, live | inside | nexts))
         elif isinstance(statement, Switch):
-            cases = [_most_live(case.body, live | set(case.results)) for case in statement.cases]
-            most = max(most, *(own for own, _ in cases))
-            needed = [statement.number, *(x for _, read in cases for x in read)]
-        new = set(needed) - live
+            most = max(most, *(_most_live(x.body, live | set(x.results)) for x in statement.cases))
+        new = needed - live
         live |= new
         count += sum(x.registers for x in new)
         most = max(most, count)
-    return most, live
+    return most

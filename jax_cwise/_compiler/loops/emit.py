@@ -10,7 +10,6 @@ from jax_cwise._compiler.loops.border import Border
 from jax_cwise._compiler.loops.branches import restore_branches
 from jax_cwise._compiler.loops.call import Call
 from jax_cwise._compiler.loops.grid import Rows
-from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.plan import LoopPlan, Obstacle, Refusal, Result
 from jax_cwise._compiler.loops.program import Program
 from jax_cwise._compiler.loops.stages import mark_stages
@@ -18,6 +17,7 @@ from jax_cwise._compiler.loops.team import Team
 from jax_cwise._compiler.loops.thread import Thread
 from jax_cwise._compiler.loops.tidy import tidy
 from jax_cwise._compiler.loops.unroll import unroll
+from jax_cwise._core import cost
 
 
 def first_that_fits(settled: Border, rows: Rows) -> tuple[Rows, Call, Program]:
@@ -64,20 +64,28 @@ def _program_of(settled: Border, thread: Thread) -> tuple[Call, Program]:
     return arguments, code
 
 
-def plan_of(loop: Loop, rows: Rows, arguments: Call, code: Program) -> LoopPlan:
+def plan_of(settled: Border, rows: Rows, arguments: Call, code: Program) -> LoopPlan:
+    loop, has_checks = settled.loop, nest.can_fail(settled.loop)
+    results = [x.array for x in arguments.results]
+    rechecked = {port.array for x, port in settled.results.items() if x in rows.rechecked}
+    replaceable = [x for x in results if x in rechecked or (has_checks and x in loop.node.outputs)]
+    fallback = settled.surroundings.graph_for(replaceable, loop.node) if replaceable else None
     return LoopPlan(
         arguments.kernel(code),
         [(np.arange(count, dtype="i4"), (rows.mesh_axes[x],)) for x, count in rows.shards.items()],
         [slot.split for slot in arguments.operands],
-        [Result(x.split, len(x.split) - len(x.array.shape)) for x in arguments.results],
-        [loop.node.outputs.index(x.array) for x in arguments.results]
-        if nest.can_fail(loop)
-        else None,
+        [
+            Result(x.split, len(x.split) - len(x.array.shape), x.array in rechecked)
+            for x in arguments.results
+        ],
+        has_checks,
+        fallback,
+        list(map(results.index, replaceable)),
         loop.node,
         rows.grid,
         rows.team,
         sum(math.prod(rows.shape_in_a_row(carry.current)) for carry in loop.carries),
         loop_cost.registers(code.body),
         loop_cost.launches_of_xla(loop),
-        loop_cost.time_of_kernel(code),
+        loop_cost.time_of_kernel(code) + cost.TEST_ON_THE_HOST * bool(rechecked),
     )

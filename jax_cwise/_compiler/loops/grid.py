@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._core import cost
 
@@ -35,6 +37,10 @@ class Rows:
     shards: Mapping[Axis, int] = dataclasses.field(default_factory=dict)
     mesh_axes: Mapping[Axis, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     team: int = 1  # The threads that work on one row.
+    dtypes_of_parts: Mapping[Value, np.dtype] = dataclasses.field(default_factory=dict)
+    rechecked: frozenset[Value] = (
+        frozenset()
+    )  # XLA computes these sums again if they are not finite.
 
     def shape_in_a_row(self, value: Value) -> tuple[int, ...]:
         pairs = zip(self.axes[value], value.shape, strict=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from jax_cwise._compiler.ir.graph import Node
 from jax_cwise._compiler.loops import cost as loop_cost
 from jax_cwise._compiler.loops import nest, program, rules
+from jax_cwise._compiler.loops.definitions import libraries
 from jax_cwise._compiler.loops.grid import Axis, Rows
 from jax_cwise._compiler.loops.nest import Loop
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
@@ -56,7 +57,9 @@ def check_memory(loop: Loop, rows: Rows, code: Program) -> None:
     ):
         raise Refusal(Obstacle.TOO_MUCH_MEMORY)
     in_parts = (
-        cost.bytes_of(x.aval) * math.prod(map(rows.size_in_a_shard, rows.sums_of(x)))
+        x.aval.size
+        * rows.dtypes_of_parts.get(x, x.aval.dtype).itemsize
+        * math.prod(map(rows.size_in_a_shard, rows.sums_of(x)))
         for x in loop.outputs
         if rows.sums_of(x)
     )
@@ -88,4 +91,6 @@ def blaming_what_mixes(loop: Loop, mixed: Mapping[Axis, Node]) -> Iterator[None]
         if refusal.obstacle not in _TOO_MUCH_WORK or not suspects:
             raise
         longest = max(suspects, key=lambda axis: axis.size)
+        if libraries.is_a_vote_of_equinox(mixed[longest]):
+            raise Refusal(Obstacle.UNKNOWN_VOTE, mixed[longest]) from None
         raise Refusal(Obstacle.MIXES_ROWS, mixed[longest], longest.size) from None

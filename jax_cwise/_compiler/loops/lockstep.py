@@ -1,7 +1,10 @@
 """A loop whose rows must all take as many steps as the slowest, such as one that saves checkpoints.
 
-It becomes two. In the first each row stops by itself, and only counts its steps. The second takes
-as many as the highest count, and so needs no vote.
+Its kernel runs twice. Each row goes on until its own condition is false and it has taken a least
+number of steps. That number is 0 in the first run, and the first run's highest count in the second.
+
+No row stops while its condition holds, whatever it is given. And since both runs are the same
+machine code on the same operands, each row finishes at the same step in both.
 """
 
 import dataclasses
@@ -14,42 +17,50 @@ from jax.core import ShapedArray
 from jax_cwise._compiler.ir.graph import Node, Value, node_like
 from jax_cwise._compiler.loops.nest import Carry, Loop
 
-
-class Pair(NamedTuple):
-    zeros: Node
-    counting: Loop  # Only its last carry is wanted.
-    highest: Node
-    counted: Loop
+_COUNT = ShapedArray((), np.int32)
 
 
-def split(loop: Loop, vote: Node) -> Pair:
-    (flags,), most = vote.inputs, Value(_number(0).aval)
-    zeros, ones = (Value(ShapedArray(flags.shape, np.int32)) for _ in range(2))
-    spread = dict(shape=flags.shape, broadcast_dimensions=(), sharding=None)
-    fill = node_like(vote, lax.broadcast_in_dim_p, [_number(0)], [zeros], **spread)
+class Lockstep(NamedTuple):
+    loop: Loop
+    least_steps: Value  # A new operand of the loop.
+    zeros: Node  # The start of the counts.
+    counts: Value  # A new result of the loop, with the steps that each row took.
 
-    trues = Value(flags.aval)  # They are made from the flags, so as to lie along the same rows.
-    make_ones = [
-        node_like(vote, lax.eq_p, [flags, flags], [trues]),
-        node_like(vote, lax.convert_element_type_p, [trues], [ones], new_dtype=ones.aval.dtype),
+    def run_twice(self, kernel: Node) -> list[Node]:
+        """Returns a run of the kernel that counts, the highest count, and a run that takes it."""
+        counting = dataclasses.replace(
+            kernel,
+            inputs=[_count(0) if x is self.least_steps else x for x in kernel.inputs],
+            outputs=[Value(x.aval) for x in kernel.outputs],
+        )
+        counts = counting.outputs[kernel.outputs.index(self.counts)]
+        axes = tuple(range(len(counts.shape)))
+        highest = node_like(kernel, lax.reduce_max_p, [counts], [self.least_steps], axes=axes)
+        return [counting, highest, kernel]
+
+
+def with_least_steps(loop: Loop, verdict: Value) -> Lockstep:
+    """`verdict` is the result of the vote in the loop's test."""
+    vote = next(x for x in loop.test if isinstance(x, Node) and verdict in x.outputs)
+    (is_active,), least_steps = vote.inputs, Value(_COUNT)
+    counts = Carry(*(Value(_COUNT.update(shape=is_active.shape)) for _ in Carry._fields))
+    spread = dict(shape=is_active.shape, broadcast_dimensions=(), sharding=None)
+    zeros = node_like(vote, lax.broadcast_in_dim_p, [_count(0)], [counts.first], **spread)
+
+    is_behind, goes_on = Value(is_active.aval), Value(is_active.aval)
+    voting = [
+        node_like(vote, lax.lt_p, [counts.current, least_steps], [is_behind]),
+        node_like(vote, lax.or_p, [is_active, is_behind], [goes_on]),
+        dataclasses.replace(vote, inputs=[goes_on]),
     ]
-    apart = [x._replace(last=Value(x.last.aval)) for x in loop.carries]
-    counting = dataclasses.replace(loop, carries=apart, body=[*loop.body, *make_ones])
-    counting = _with_a_counter(counting, zeros, ones, vote)
-    axes = tuple(range(len(flags.shape)))
-    highest = node_like(vote, lax.reduce_max_p, [counting.carries[-1].last], [most], axes=axes)
-
-    counted = _with_a_counter(loop, _number(0), _number(1), vote)
-    goes_on = node_like(vote, lax.lt_p, [counted.carries[-1].current, most], vote.outputs)
-    test = [goes_on if step is vote else step for step in loop.test]
-    return Pair(fill, counting, highest, dataclasses.replace(counted, test=test))
+    counted = dataclasses.replace(
+        loop,
+        carries=[*loop.carries, counts],
+        test=[x for step in loop.test for x in (voting if step is vote else [step])],
+        body=[*loop.body, node_like(vote, lax.add_p, [counts.current, _count(1)], [counts.next])],
+    )
+    return Lockstep(counted, least_steps, zeros, counts.last)
 
 
-def _number(value: int) -> Value:
-    return Value(ShapedArray((), np.int32), np.int32(value))
-
-
-def _with_a_counter(loop: Loop, first: Value, increment: Value, near: Node) -> Loop:
-    carry = Carry(first, *(Value(first.aval) for _ in range(3)))
-    count = node_like(near, lax.add_p, [carry.current, increment], [carry.next])
-    return dataclasses.replace(loop, carries=[*loop.carries, carry], body=[*loop.body, count])
+def _count(value: int) -> Value:
+    return Value(_COUNT, np.int32(value))

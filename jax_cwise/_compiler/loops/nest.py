@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Union
 
 from jax_cwise._compiler.ir.graph import Node, Value
-from jax_cwise._compiler.ir.primitives import fail_if_p
+from jax_cwise._compiler.ir.primitives import fail_if_p, spend_time_p
 
 Step = Union[Node, "Loop", "Choice"]
 
@@ -149,7 +149,7 @@ def may_move(step: Step) -> bool:
 
 
 def can_fail(step: Step) -> bool:
-    return any(node_of(x).name == fail_if_p.name for x in walk(step))
+    return any(node_of(x).eqn.primitive in (fail_if_p, spend_time_p) for x in walk(step))
 
 
 def rewritten(loop: Loop, replacement: Callable[[Step], list[Step]]) -> Loop:

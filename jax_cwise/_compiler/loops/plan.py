@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jax_cwise._compiler.cuda.launch import Kernel
-from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.graph import Graph, Node
 from jax_cwise._compiler.ir.setting import Axes
 
 # It stands in a graph for a loop that has a kernel. Its parameter `plan` is a `LoopPlan`.
@@ -22,6 +22,7 @@ REGION = "row work"  # The label of the body of a scan that `regions.py` has mad
 class Result(NamedTuple):
     split: Axes  # That of the kernel's array.
     summed_axes: int  # That array has these after the result's own, with a part from each row.
+    is_rechecked: bool  # Whether the fallback runs if this sum is not finite.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,9 +33,11 @@ class LoopPlan:
     shard_numbers: Sequence[tuple[np.ndarray, Axes]]
     operands: Sequence[Axes]
     results: Sequence[Result]
-    # If the loop has checks, the kernel's first result says which rows failed one. The node's
-    # operands then end with those of the `loop`, and this has the positions of its results there.
-    on_failure: Sequence[int] | None
+    has_checks: bool  # Whether the kernel's first result says which rows failed one.
+    # What XLA runs if a check or a recheck fails. Its inputs are the last of the node's operands,
+    # and its outputs are some of the node's results.
+    fallback: Graph[Node] | None
+    replaceable: Sequence[int]  # The positions of those results.
     # For `explain`.
     loop: Node
     rows: tuple[int, ...]
@@ -69,6 +72,9 @@ class Obstacle(enum.Enum):
     UNKNOWN_SHARDING = enum.auto()
     SPLITS_A_ROW = enum.auto()
     NO_GAIN = enum.auto()
+    NO_FALLBACK = enum.auto()
+    TIME_LIMIT = enum.auto()
+    UNKNOWN_VOTE = enum.auto()
     FAULT = enum.auto()
 
 

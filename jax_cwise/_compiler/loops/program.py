@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -219,3 +219,22 @@ def results_of(statement: Statement) -> list[Scalar]:
 def given_to_the_body(loop: Repeat) -> list[Scalar]:
     counter = [loop.counter] if loop.counter else []
     return [*counter, *(variable.current for variable in loop.variables)]
+
+
+def free_in(block: Block, results: Iterable[Scalar]) -> set[Scalar]:
+    """Returns the scalars that a block with these results reads, and does not make."""
+    free = set(results)
+    for statement in reversed(block):
+        free.difference_update(results_of(statement))
+        free |= read_from_outside(statement)
+    return free
+
+
+def read_from_outside(statement: Statement) -> set[Scalar]:
+    match statement:
+        case Repeat(variables, body):
+            inside = free_in(body, (x.next for x in variables))
+            return inside.difference(given_to_the_body(statement)).union(x.first for x in variables)
+        case Switch(_, number, cases):
+            return {number}.union(*(free_in(*case) for case in cases))
+    return set(reads_of(statement))

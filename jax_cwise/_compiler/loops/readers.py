@@ -25,6 +25,8 @@ def take_in(stream: Stream, port: Port, loop: Loop, outside: Surroundings) -> Ta
     size = stream.item.aval.size
     if not isinstance(size, int) or size < cost.LEAST_ELEMENTS_TO_TAKE_IN:
         return None
+    if not outside.readers[port.array]:  # It is a stream between the halves of a scan.
+        return None
 
     def like_the_stream(array: Value) -> Stream:
         return Stream(*(Value(x.aval.update(dtype=array.aval.dtype)) for x in stream))

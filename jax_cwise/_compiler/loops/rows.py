@@ -1,12 +1,15 @@
 """Finds the axes of a loop along which nothing is mixed, and chooses its rows among them."""
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from jax_cwise._compiler.ir.graph import Node, Value, reachable
-from jax_cwise._compiler.loops import cost, nest, parts, rules, sizes
+from jax_cwise._compiler.loops import cost, fission, nest, parts, rules, sizes
 from jax_cwise._compiler.loops.grid import Axis, Rows, side_by_side
 from jax_cwise._compiler.loops.nest import Loop, Step
+from jax_cwise._compiler.loops.parts import AxesOfValues, PartialSums
 
 Place = tuple[Value, int]  # One axis of one value.
 # A thread with little else to do sums so few itself, which leaves XLA nothing to add.
@@ -15,23 +18,27 @@ _MOST_TO_TAKE_ON = 64  # A longer axis that could be a row axis always is, unles
 _MOST_FOR_A_TEAM = 1024
 
 
-def find_rows(loop: Loop, flags: Sequence[Value] = ()) -> tuple[Rows, Mapping[Axis, Node]]:
-    """With them, for each axis that is mixed, the first equation that does it.
+class Found(NamedTuple):
+    rows: Rows
+    mixed: Mapping[Axis, Node]  # For each axis that is mixed, the first equation that does it.
+    deferred: Set[Value]  # These would be better computed from finished sums, in a second loop.
 
-    The axes of the `flags` are row axes if they can be.
-    """
+
+def find_rows(loop: Loop, flags: Sequence[Value] = ()) -> Found:
+    """The axes of the `flags` are row axes if they can be."""
     steps = list(nest.walk(loop))
     axes = _axes_of_values(steps)
     mixed, summed = _uses_of(steps, axes)
     free = {axis for own in axes.values() for axis in own if axis and axis not in mixed}
 
-    while True:
-        try:
-            rows = _rows_along(free, steps, axes)
-            break
-        except parts.Misuse as misuse:
-            mixed |= {axis: summed[axis] for axis in misuse.axes}
-            free -= misuse.axes
+    users_of_sums: dict[Axis, list[Step]] = collections.defaultdict(list)
+    while misuses := list(PartialSums.of(steps, _only(free, axes)).misuses()):
+        for step, misused in misuses:
+            for axis in misused:
+                users_of_sums[axis].append(step)
+            mixed |= {axis: summed[axis] for axis in misused}
+            free -= misused
+    rows = _rows_along(free, steps, axes)
 
     optional = free.difference(*(axes.get(x, ()) for x in flags))
     short_sums = {axis for axis in optional if axis in summed and axis.size <= _SHORT_SUM}
@@ -52,14 +59,28 @@ def find_rows(loop: Loop, flags: Sequence[Value] = ()) -> tuple[Rows, Mapping[Ax
             fewer = _rows_along(free - {axis}, steps, axes)
             if sizes.least_cycles(loop, fewer) < 0.75 * sizes.least_cycles(loop, rows):
                 rows, free = fewer, free - {axis}
-    return rows, mixed
+
+    sums = PartialSums.of(steps, rows.axes)
+    scalings = sums.unknown_scalings()
+    for node in scalings:
+        for axis in rows.sums_of(node.outputs[0]):
+            users_of_sums[axis].append(node)
+    rows = dataclasses.replace(
+        rows,
+        dtypes_of_parts=sums.dtypes_of_parts(loop, rows),
+        rechecked=frozenset(sums.downstream_of(scalings)),
+    )
+    of_long_sums = {axis: own for axis, own in users_of_sums.items() if axis.size > _SHORT_SUM}
+    return Found(rows, mixed, fission.values_to_defer(loop, axes, of_long_sums))
 
 
-def _rows_along(
-    chosen: Set[Axis], steps: Sequence[Step], axes: Mapping[Value, Sequence[Axis | None]]
-) -> Rows:
-    kept = {x: [axis if axis in chosen else None for axis in own] for x, own in axes.items()}
-    rows = Rows(kept, parts.sums_owed(steps, kept), ())
+def _only(chosen: Set[Axis], axes: AxesOfValues) -> AxesOfValues:
+    return {x: [axis if axis in chosen else None for axis in own] for x, own in axes.items()}
+
+
+def _rows_along(chosen: Set[Axis], steps: Sequence[Step], axes: AxesOfValues) -> Rows:
+    kept = _only(chosen, axes)
+    rows = Rows(kept, PartialSums.of(steps, kept).owed, ())
     return Rows(kept, rows.summed, side_by_side({frozenset(rows.spanned_by(x)) for x in kept}))
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from jax.core import Tracer
 
-from jax_cwise._compiler.ir.graph import Graph, Node, Value
+from jax_cwise._compiler.ir.graph import Graph, Node, Value, reachable
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.ir.setting import Argument, Reuse, Setting
 from jax_cwise._compiler.loops.arrays import View
-from jax_cwise._compiler.loops.plan import loop_p
+from jax_cwise._compiler.loops.plan import REGION, Obstacle, Refusal, loop_p
 from jax_cwise._compiler.loops.rules import moves
 from jax_cwise._core import compat, cost
 
@@ -53,6 +53,23 @@ class Surroundings:
         return dataclasses.replace(
             self, makers={**self.makers, **dict.fromkeys(node.outputs, node)}
         )
+
+    def graph_for(self, results: Sequence[Value], loop: Node) -> Graph[Node]:
+        """Returns the loop with the nodes that its kernel reads and writes through."""
+        if loop.bodies[0].label == REGION or not all(x in self.makers for x in results):
+            raise Refusal(Obstacle.NO_FALLBACK)  # XLA has no loop with these results.
+
+        def is_inside(x: Value) -> bool:
+            maker = self.makers.get(x)
+            if maker is None or maker not in self.positions:
+                return False
+            return self.positions[maker] >= self.positions[loop] or _view_by(maker) is not None
+
+        values = reachable(results, lambda x: self.makers[x].inputs if is_inside(x) else ())
+        nodes = sorted(
+            {self.makers[x] for x in values if is_inside(x)}, key=self.positions.__getitem__
+        )
+        return Graph([x for x in values if not is_inside(x)], nodes, list(results))
 
     def is_ready_for(self, loop: Node, array: Value) -> bool:
         return array not in self.makers or self.positions[self.makers[array]] < self.positions[loop]

@@ -48,6 +48,7 @@ class Thread:
         self.rows, self.code = rows, Builder(most_instructions)
         self.number = Scalar(POSITION, below=rows.threads)
         self.failure: Stored | None = None  # In a loop with checks: whether the row has failed one.
+        self.time_spent: Stored | None = None  # As a share of the limit, if there is one.
         self.shard_numbers = {
             axis: Memory(Space.OPERAND, np.dtype("i4"), 1) for axis in rows.shards
         }
@@ -62,6 +63,10 @@ class Thread:
             for axes, coordinate in zip(rows.dimensions, self._coordinates, strict=True)
             for axis in axes
         }
+
+    def dtype_of(self, value: Value) -> Any:
+        """The parts of a sum may be held in a higher precision than the sum."""
+        return self.rows.dtypes_of_parts.get(value) or dtype_of(value)
 
     # ---- Where the thread is ----
 
@@ -109,6 +114,7 @@ class Thread:
         *operands: Scalar,
         dtype: Any = None,
         params: primitives.Params | None = None,
+        may_fuse: bool = True,
     ) -> Scalar:
         """An elementwise primitive. By default the result has the dtype of the last operand."""
         rule, dtype = primitives.RULES[name], operands[-1].dtype if dtype is None else dtype
@@ -125,7 +131,7 @@ class Thread:
         )
         text = f"static_cast<{ALL_C_TYPES[dtype]}>({text.format(*slots, raw='{0}')})"
         size = rule.code_size * (6 if operands[0].dtype.kind == "c" else 1)
-        return self.code.compute(text, operands, dtype, size, name)
+        return self.code.compute(text, operands, dtype, size, name if may_fuse else "")
 
     def convert(self, x: Scalar, dtype: np.dtype) -> Scalar:
         return x if x.dtype == dtype else self.apply("convert_element_type", x, dtype=dtype)

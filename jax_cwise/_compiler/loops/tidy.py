@@ -86,13 +86,32 @@ def _keeping(live: Set[Scalar | Memory], block: Block) -> Block:
 
 
 def _contracted(block: Block, uses: Mapping[Scalar, int]) -> Block:
-    """Only a product with one use is fused, so a value has the same bits wherever it is used."""
-    products = {
-        x.result: x
-        for x in block
-        if isinstance(x, Compute) and x.primitive == "mul" and uses[x.result] == 1
-        if x.result.dtype in (np.float32, np.float64)
+    """A product is fused into all of its uses or into none, so it has one value in all of them."""
+    made = {x.result: x for x in block if isinstance(x, Compute)}
+    candidates = {
+        x
+        for x, own in made.items()
+        if own.primitive == "mul" and x.dtype in (np.float32, np.float64)
     }
+    addends: dict[Scalar, list[Scalar]] = collections.defaultdict(list)
+    for own in made.values():
+        if (own.primitive.removesuffix("_any"), 0) in _FUSED:
+            for x, other in own.operands, own.operands[::-1]:
+                addends[x].append(other)
+    readers: dict[Scalar, list[Scalar]] = collections.defaultdict(list)
+    for statement in block:
+        for x in program.read_from_outside(statement):
+            readers[x] += program.results_of(statement)
+
+    def can_fuse(product: Scalar) -> bool:
+        others = addends[product]
+        if len(others) != uses[product] or len(others) == 1:
+            return len(others) == uses[product]
+        # An addition takes in one product. And `p - (p + 0)` must be 0, not the rounding error.
+        downstream = reachable([product], readers.__getitem__)
+        return candidates.isdisjoint(others) and set(others).isdisjoint(downstream)
+
+    products = {x: made[x] for x in candidates if can_fuse(x)}
 
     def contracted(statement: Statement) -> Statement:
         if not isinstance(statement, Compute):

@@ -22,7 +22,8 @@ from jax_cwise._compiler.loops.program import (
     Switch,
     Variable,
 )
-from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
+from jax_cwise._compiler.loops.thread import BOOL, Thread
+from jax_cwise._core import dtypes
 
 
 def unroll(
@@ -34,6 +35,7 @@ def unroll(
 ) -> None:
     if failures is not None:
         thread.failure = thread.copied(thread.from_own((), [thread.code.literal(False, BOOL)]))
+        thread.time_spent = thread.copied(thread.from_own((), [thread.code.literal(0, POSITION)]))
     unroller = _Unroller(thread, dict(operands), dict(results))
     unroller.run([loop])
     thread.wait_for_the_team()  # A result may take the place of what another thread still reads.
@@ -61,20 +63,29 @@ class _Unroller:
     def _define(self, values: Iterable[Value], shares: Iterable[Array]) -> None:
         for value, share in zip(values, shares, strict=True):
             dtype = arrays.dtype_in(share)
-            wanted = self.thread.rows.shape_in_a_row(value), dtype_of(value)
+            wanted = self.thread.rows.shape_in_a_row(value), self.thread.dtype_of(value)
             faults.require((share.shape, dtype) == wanted, f"a row's share of {value.aval} fits it")
             self.shares[value] = share
 
     def _as_a_term_of(self, total: Value, term: Value) -> Array:
         """If the total has parts along an axis that the term lacks, only the first gets it."""
         thread, share = self.thread, self.shares[term]
+        if total in thread.rows.dtypes_of_parts:
+            share = self._in_the_precision_of(total, share)
         lacking = sorted(thread.rows.sums_of(total).difference(thread.rows.spanned_by(term)))
         if not lacking:
             return share
         positions = map(thread.position_in_the_whole, lacking)
         is_first = [thread.code.compute("{0} == 0", [x], BOOL) for x in positions]
-        zero = thread.code.literal(0, dtype_of(term))
+        zero = thread.code.literal(0, arrays.dtype_in(share))
         return thread.mapped(lambda x: thread.where(is_first, x, zero), share)
+
+    def _in_the_precision_of(self, total: Value, share: Array) -> Array:
+        given, real = arrays.dtype_in(share), dtypes.wide_real(self.thread.dtype_of(total))
+        dtype = np.promote_types(real, np.complex64) if given.kind == "c" else real
+        if given == dtype:
+            return share
+        return self.thread.mapped(lambda x: self.thread.convert(x, dtype), share)
 
     def _run_node(self, node: Node) -> None:
         rule = rules.of(node)
@@ -92,7 +103,9 @@ class _Unroller:
     def _fresh(self, value: Value) -> Array:
         shape = self.thread.rows.shape_in_a_row(value)
         self.thread.code.make_room(count := self.thread.rows.elements_in_a_thread(value))
-        return self.thread.from_own(shape, (Scalar(dtype_of(value)) for _ in range(count)))
+        return self.thread.from_own(
+            shape, (Scalar(self.thread.dtype_of(value)) for _ in range(count))
+        )
 
     def _flat(self, shares: Iterable[Array]) -> list[Scalar]:
         return [x for share in shares for x in self.thread.own(share)]
@@ -157,7 +170,9 @@ class _Unroller:
 
     def _destination_of(self, stream: Value) -> Stored:
         shape = self.thread.rows.shape_in_a_row(stream)
-        return self.destinations.get(stream) or self.thread.local(shape, dtype_of(stream))
+        return self.destinations.get(stream) or self.thread.local(
+            shape, self.thread.dtype_of(stream)
+        )
 
     def _aim_inner_streams(self, loop: Loop, items: Sequence[Stored]) -> None:
         """An inner scan's stream that is only passed on goes straight to where it is bound."""

@@ -9,6 +9,8 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence, Set
 
+from jax import lax
+
 from jax_cwise._compiler.ir.graph import Node, Value, node_like, reachable
 from jax_cwise._compiler.ir.primitives import own_vote_p
 from jax_cwise._compiler.loops import idle, nest
@@ -18,6 +20,8 @@ from jax_cwise._compiler.loops.idle import Proof
 from jax_cwise._compiler.loops.nest import Choice, Loop, Step
 from jax_cwise._compiler.loops.terms import Terms
 
+_ROUNDED_SUMS = "reduce_sum", "reduce_prod", "dot_general"
+
 
 @dataclasses.dataclass(frozen=True)
 class Votes:
@@ -26,15 +30,21 @@ class Votes:
 
     @property
     def flags(self) -> list[Value]:
-        return [vote.inputs[0] for vote in (*self.proofs, *self.harmless)]
+        return [*(x.guard for x in self.proofs.values()), *(x.inputs[0] for x in self.harmless)]
 
-    def without(self, vote: Node) -> "Votes":
-        return Votes({x: proof for x, proof in self.proofs.items() if x is not vote}, self.harmless)
+    @property
+    def needs_lockstep(self) -> Value | None:
+        """The result of the vote after which idle steps still change what is read, if any."""
+        idling = (vote for vote, proof in self.proofs.items() if not proof.changes_nothing)
+        return next((vote.outputs[0] for vote in idling), None)
 
     def taken_by_each_row(self, loop: Loop) -> Loop:
+        """A row votes with the guard that masks its step, so that the two cannot disagree."""
+
         def replacement(step: Step) -> list[Step]:
             if isinstance(step, Node) and (step in self.proofs or step in self.harmless):
-                return [node_like(step, own_vote_p, step.inputs, step.outputs)]
+                flags = [self.proofs[step].guard] if step in self.proofs else step.inputs
+                return [node_like(step, own_vote_p, flags, step.outputs)]
             return [step]
 
         return nest.rewritten(loop, replacement)
@@ -68,7 +78,35 @@ def find_votes(loop: Loop, before: Sequence[Node], wanted: Set[Value]) -> Votes:
 
     if votes:
         visit([loop], Terms().run(nest.needed_for(loop.inputs, before)))
-    return Votes(proofs, [x for x in votes if x not in proofs and libraries.is_a_harmless_vote(x)])
+    unproved = (x for x in votes if x not in proofs)
+    return Votes(proofs, [x for x in unproved if libraries.is_a_harmless_vote(x, loop)])
+
+
+def reusing_the_tests_sums(loop: Loop) -> Loop:
+    """Gives a body the sums of its loop's test, where it would take them again.
+
+    A team may add in another order the second time. A body that masks a row which the test finds
+    active would then never end.
+    """
+
+    def sums_in(steps: Sequence[Step]) -> list[Node]:
+        return [x for step in steps for x in nest.nodes_in(step) if x.name in _ROUNDED_SUMS]
+
+    def reusing(step: Step) -> list[Step]:
+        if not isinstance(step, Loop) or not (tested := sums_in(step.test)):
+            return [step]
+        terms = Terms().run(x for own in step.steps for x in nest.nodes_in(own))
+        known = {terms.of(x.outputs[0]): x.outputs for x in tested if x in step.test}
+        copies: dict[Step, Step] = {
+            x: node_like(x, lax.copy_p, earlier, x.outputs)
+            for x in sums_in(step.body)
+            if (earlier := known.get(terms.of(x.outputs[0])))
+        }
+        return [nest.rewritten(step, lambda x: [copies.get(x, x)])]
+
+    (changed,) = reusing(nest.rewritten(loop, reusing))
+    assert isinstance(changed, Loop)
+    return changed
 
 
 def _differing_unseen(vote: Node, loop: Loop, rows: Rows) -> list[Value]:

@@ -1,6 +1,7 @@
 """Compiled kernels in JAX's persistent cache. None of this needs a GPU."""
 
 import concurrent.futures
+import re
 import subprocess
 import sys
 import threading
@@ -31,6 +32,7 @@ def configure():
 
 @pytest.fixture
 def folder(tmp_path, configure):
+    nvrtc.full_version()  # It has an entry of its own.
     configure("jax_compilation_cache_dir", str(tmp_path))
     return tmp_path
 
@@ -59,7 +61,7 @@ def test_a_second_process_lowers_the_same_program_without_nvrtc(tmp_path):
         subprocess.check_output([sys.executable, "-c", LOWER, tmp_path, turn])
         for turn in ("first", "second")
     )
-    assert first == second and len(list(tmp_path.glob("jax_cwise-*"))) == 2
+    assert first == second and len(list(tmp_path.glob("jax_cwise-*"))) == 3  # With the version.
 
 
 def test_whatever_changes_the_code_changes_the_entry(folder, monkeypatch):
@@ -69,7 +71,7 @@ def test_whatever_changes_the_code_changes_the_entry(folder, monkeypatch):
     assert len({image.code for image in images}) == len(list(folder.iterdir())) == 3
 
     compile_source(SOURCE.replace("nothing", "other"), 90)
-    monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
+    monkeypatch.setattr(nvrtc, "full_version", lambda: b"V13.0.99")
     compile_source(SOURCE, 90)
     monkeypatch.setattr(nvrtc, "_OPTIONS", (*nvrtc._OPTIONS, "-DOTHER"))
     compile_source(SOURCE, 90)
@@ -104,6 +106,18 @@ def test_writers_at_the_same_time_leave_a_whole_entry(folder):
     with concurrent.futures.ThreadPoolExecutor(len(codes)) as pool:
         assert list(pool.map(write, codes)) == codes
     assert disk_cache.cached(lambda: codes[0], "key") in codes
+
+
+def test_the_version_has_the_number_of_the_build():
+    major, minor = nvrtc.version()
+    assert re.search(rf"V{major}\.{minor}\.\d+", nvrtc.full_version().decode())
+
+
+def test_other_processes_than_the_first_only_read(folder, monkeypatch):
+    disk_cache.cached(lambda: b"code", "shared")
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    assert disk_cache.cached(must_not_compile, "shared") == b"code"
+    assert disk_cache.cached(lambda: b"own", "other") == b"own" and len(list(folder.iterdir())) == 1
 
 
 def test_nothing_is_written_while_the_cache_is_off(folder, configure):

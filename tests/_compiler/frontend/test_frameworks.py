@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from gpu_compiler import Optimised, placed
 from helpers import assert_trees_close, random
+from optional import nnx
 
 import jax_cwise as cwise
 
@@ -196,7 +196,7 @@ def tied(value):
     return model
 
 
-@pytest.mark.parametrize("outer", [unchanged, nnx.jit])
+@pytest.mark.parametrize("outer", [unchanged, lambda f: nnx.jit(f)])
 def test_weights_that_are_tied_come_back_tied(outer):
     def is_tied(model):
         return model.first.kernel is model.second.kernel

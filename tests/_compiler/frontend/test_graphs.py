@@ -1,5 +1,6 @@
 """The options for XLA's CUDA graphs that `jit` chooses, and the target that it calls."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 import training
 from gpu_compiler import h100_mesh, placed
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AxisType
 
 import jax_cwise as cwise
@@ -65,6 +68,20 @@ def beside_a_foreign_call(x):
     return jax.ffi.ffi_call("theirs", jax.ShapeDtypeStruct(x.shape, x.dtype))(in_a_scan(x))
 
 
+theirs_p = Primitive("theirs")
+theirs_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(theirs_p, jax.ffi.ffi_lowering("theirs"))
+
+
+def beside_a_foreign_primitive(x):
+    return theirs_p.bind(in_a_scan(x))
+
+
+def beside_jaxs_own_calls(x):
+    small = jnp.linalg.solve(x[:99, :99], jnp.linalg.eigh(x[:99, :99])[1])
+    return in_a_scan(x), lax.top_k(small, 3), jax.pure_callback(np.sin, x, x)
+
+
 def mostly_outside(x):
     for _ in range(40):
         x = layer(x)
@@ -104,6 +121,7 @@ CHOICES = {
     mostly_outside: None,
     one_kernel: None,
     beside_a_foreign_call: None,
+    beside_a_foreign_primitive: None,
 }
 
 
@@ -111,6 +129,37 @@ CHOICES = {
 def test_the_choice(f):
     assert chosen(cwise.jit(f), WEIGHTS) == CHOICES[f]
     assert chosen(cwise.jit(f, implementation="xla"), WEIGHTS) is None
+
+
+def test_jaxs_own_custom_calls_are_not_foreign():
+    assert chosen(cwise.jit(beside_jaxs_own_calls), WEIGHTS) == "concurrent"
+
+
+class TestWithoutTheGpuCompiler:
+    """XLA for a CPU takes the options too, so these run on any release of JAX."""
+
+    @pytest.fixture
+    def is_given(self, tmp_path):
+        def compile_and_read(f):
+            lowered = jax.jit(f).lower(WEIGHTS[:4])
+            compiler_options.propose(lowered.compiler_ir(), {MODE: "CONCURRENT"})
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # A foreign call has no handler.
+                lowered.compile({"xla_dump_to": str(tmp_path / "dump")})
+            return "CONCURRENT" in max(tmp_path.glob("dump/*.debug_options")).read_text()
+
+        return compile_and_read
+
+    def test_a_proposal_reaches_xla(self, is_given):
+        assert is_given(lambda x: jnp.sin(x))
+
+    def test_but_not_beside_a_foreign_kernel(self, is_given):
+        assert not is_given(lambda x: theirs_p.bind(x))
+
+    @pytest.mark.parametrize("flag", ["xla_gpu_enable_command_buffer=", "xla_dump_hlo_as_text"])
+    def test_flags_may_stand_in_a_file(self, is_given, tmp_path, monkeypatch, flag):
+        (tmp_path / "flags").write_text(f"--{flag}\n")
+        monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags"))
+        assert is_given(lambda x: jnp.cos(x)) == ("command_buffer" not in flag)
 
 
 @pytest.mark.parametrize(("width", "expected"), [(16, None), (512, "concurrent"), (2048, None)])

@@ -1,11 +1,12 @@
-"""A change to a Flax NNX variable that a traced function would drop is an error."""
+"""A step that changes the NNX objects that it unpacked, and returns its old state, is an error."""
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
+from helpers import assert_trees_close
 from jax import lax
+from optional import nnx
 
 import jax_cwise as cwise
 
@@ -38,16 +39,6 @@ def packs_and_drops(state):
     return state, 0.0
 
 
-def only_uses_the_new_weights(state):
-    layer = state.unpack()[0].layers[0]
-    layer.kernel[...] *= 2
-    return layer(X)
-
-
-def drops_statistics(state):
-    return state.unpack()[0](X)
-
-
 def returns_the_new_state(state):
     unpacked = state.unpack()
     loss = train(*unpacked)
@@ -59,36 +50,40 @@ def in_a_loop(step):
 
 
 @pytest.mark.parametrize("wrap", [cwise.jit, cwise.fuse])
-@pytest.mark.parametrize(
-    "step",
-    [
-        returns_the_old_state,
-        packs_and_drops,
-        only_uses_the_new_weights,
-        drops_statistics,
-        in_a_loop(returns_the_old_state),
-        lambda state: jax.jit(lambda state: returns_the_old_state(state))(state),
-    ],
-)
+@pytest.mark.parametrize("step", [returns_the_old_state, packs_and_drops])
 def test_a_change_to_what_was_unpacked(step, wrap):
     with pytest.raises(ValueError, match=LOST):
         wrap(step)(cwise.pack(objects()))
 
 
-def test_an_optimiser_that_is_left_behind():
-    def step(state):
-        model, optimizer = state.unpack()
-        train(model, optimizer)
-        return cwise.pack(model)
-
-    with pytest.raises(ValueError, match=r"OptState at \[1\].step"):
-        cwise.jit(step)(cwise.pack(objects()))
+def weights_of(model):
+    return jax.tree.leaves(nnx.state(model, nnx.Param))
 
 
-@pytest.mark.parametrize("step", [train, lambda model, _: model(X)])
-def test_a_change_to_an_argument(step):
-    with pytest.raises(ValueError, match=LOST + r".*nnx.jit\(cwise.fuse"):
-        cwise.jit(step)(*objects())
+LAYERS = {
+    "RNN": lambda rngs: nnx.RNN(nnx.LSTMCell(4, 4, rngs=rngs)),
+    "WeightNorm": lambda rngs: nnx.WeightNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs),
+    "SpectralNorm": lambda rngs: nnx.SpectralNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs),
+    "BatchNorm": lambda rngs: nnx.BatchNorm(4, rngs=rngs),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_inference_may_change_an_argument_as_under_jax_jit(name):
+    model, x = LAYERS[name](nnx.Rngs(0)), X.reshape(5, 8, 4)
+    expected = jax.jit(lambda model: model(x))(model)
+    assert_trees_close(cwise.jit(lambda model: model(x))(model), expected, rtol=1e-2, atol=1e-2)
+    packed = cwise.jit(lambda state: state.unpack()(x))(cwise.pack(model))
+    assert_trees_close(packed, expected, rtol=1e-2, atol=1e-2)
+
+
+def test_a_model_is_made_from_an_rngs_argument():
+    ours, plain = (x(LAYERS["RNN"])(nnx.Rngs(0)) for x in (cwise.jit, jax.jit))
+    assert_trees_close(weights_of(ours), weights_of(plain), rtol=1e-3, atol=1e-5)
+
+
+def keeps_the_old_state_too(state):
+    return returns_the_new_state(state)[0], state
 
 
 def unless_it_diverges(state):
@@ -106,7 +101,13 @@ def then_evaluates(state):
 
 @pytest.mark.parametrize(
     "step",
-    [returns_the_new_state, unless_it_diverges, then_evaluates, in_a_loop(returns_the_new_state)],
+    [
+        returns_the_new_state,
+        keeps_the_old_state_too,
+        unless_it_diverges,
+        then_evaluates,
+        in_a_loop(returns_the_new_state),
+    ],
 )
 def test_a_change_that_is_kept(step):
     state, _ = cwise.jit(step)(cwise.pack(objects()))
@@ -122,8 +123,8 @@ def test_an_argument_may_be_returned_or_packed():
 @pytest.mark.parametrize(
     "transform",
     [
-        nnx.jit,
-        nnx.remat,
+        lambda f: nnx.jit(f),
+        lambda f: nnx.remat(f),
         lambda f: nnx.vmap(f, in_axes=(None, 0)),
         lambda f: nnx.scan(f, in_axes=(None, 0), out_axes=0),
         lambda f: nnx.grad(lambda *args: f(*args).sum(), argnums=1),
@@ -134,12 +135,12 @@ def test_variables_that_only_pass_through_a_transformation_are_unchanged(transfo
     def evaluate(state):
         model, _ = state.unpack()
         model.eval()
-        return transform(lambda model, x: model(x))(model, X)
+        return state, transform(lambda model, x: model(x))(model, X)
 
-    assert cwise.jit(evaluate)(cwise.pack(objects())).shape == X.shape
+    assert cwise.jit(evaluate)(cwise.pack(objects()))[1].shape == X.shape
 
 
 def test_a_clone_may_be_changed_and_dropped():
     state = cwise.pack(objects())
-    loss = cwise.jit(lambda state: train(*nnx.clone(state.unpack())))(state)
+    _, loss = cwise.jit(lambda state: (state, train(*nnx.clone(state.unpack()))))(state)
     assert loss.item() == pytest.approx(train(*objects()).item(), rel=1e-3, abs=1e-4)

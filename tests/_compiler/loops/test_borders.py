@@ -1,5 +1,7 @@
 """What a loop's kernel saves XLA before and after it: small constants, and whole overwrites."""
 
+import dataclasses
+
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from loop_helpers import ROWS, assert_agree, check, integers, normal
 from meshes import make_mesh
 
 import jax_cwise as cwise
+from jax_cwise._compiler.ir.inline import inline
 from jax_cwise._core import cost
 
 pytestmark = pytest.mark.usefixtures("kernels_for_short_loops", "standard_promotion")
@@ -176,3 +179,21 @@ def test_a_solve_that_saves_its_end_is_one_launch():
         ).ys
 
     assert Optimised(cwise.jit(jax.vmap(solve)), placed(normal(1000))).launches == 1
+
+
+def test_a_function_that_is_applied_to_a_whole_array_is_no_overwrite():
+    def f(x):
+        return x.at[:].apply(jnp.sin, mode="clip"), lax.fori_loop(0, 9, lambda _, x: x / 2, x)
+
+    check(f, normal(ROWS))
+
+
+@pytest.mark.parametrize("name", ["sin", "reduce_sum", "transpose", "scan", "copy", "sort"])
+def test_an_equation_with_an_unknown_parameter_has_no_name(name):
+    def f(x):
+        return lax.scan(lambda c, _: (c, None), jnp.sin(x).T.sum(0), length=2), lax.sort(x.copy())
+
+    (node,) = (x for x in inline(jax.make_jaxpr(f)(normal(2, 3))).nodes if x.name == name)
+    for value, expected in (None, name), (1, ""):
+        eqn = node.eqn.replace(params={**node.eqn.params, "from_a_later_jax": value})
+        assert dataclasses.replace(node, eqn=eqn).name == expected

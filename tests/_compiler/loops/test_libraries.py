@@ -1,6 +1,9 @@
 """Solvers, samplers and environments as their users call them, against outside answers too."""
 
+import linecache
+
 import diffrax
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +14,8 @@ from jax import lax, random
 from loop_helpers import ROWS, assert_agree, check, loops_in, normal
 
 import jax_cwise as cwise
+from jax_cwise._compiler.loops import idle
+from jax_cwise._compiler.loops.definitions import libraries
 
 pytestmark = [
     pytest.mark.cuda,
@@ -58,6 +63,51 @@ def test_an_adaptive_solver_takes_jax_jits_steps_to_scipys_answer():
         lorenz, (0, 1), [1, 0, 0], "DOP853", TIMES, args=(RHOS[-1],), rtol=1e-11, atol=1e-11
     )
     np.testing.assert_allclose(paths[-1], exact.y.T, atol=1e-5)
+
+
+def test_a_librarys_vote_is_known_whatever_its_source_says(monkeypatch):
+    monkeypatch.setattr(linecache, "getline", lambda *_: "# A comment.")
+    assert "not one kernel" not in cwise.jit(lorenz_sweep()).explain(RHOS.astype("f4"))
+
+
+@pytest.mark.parametrize("shape", ["_chooses_the_first_stage", "_ends_a_masked_loop"])
+def test_a_vote_of_another_shape_is_named_as_the_cause(monkeypatch, shape):
+    monkeypatch.setattr(libraries, shape, lambda *_: False)
+    monkeypatch.setattr(idle, "prove", lambda *_: None)
+    report = cwise.jit(lorenz_sweep()).explain(np.zeros(4096, "f4"))
+    assert "not one kernel, as Equinox or Diffrax asks whether any row has work" in report
+
+
+def test_a_users_own_unvmap_any_is_a_real_vote():
+    def step(_, x):
+        return x + jnp.where(equinox.internal.unvmap_any((x > 2) | (x < -2)), 0, 1)
+
+    f, x = jax.vmap(lambda x: lax.fori_loop(0, 3, step, x)), normal(ROWS) / 2
+    check(f, x, rows=[(1,)])
+
+
+@pytest.mark.for_any_jax
+def test_a_solve_that_is_differentiated_runs_to_its_end():
+    def solve(matrix, start):
+        term, controller = (
+            diffrax.ODETerm(lambda t, y, _: matrix @ y),
+            diffrax.PIDController(1e-6, 1e-7),
+        )
+        options = dict(stepsize_controller=controller, max_steps=256)
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 3, 0.01, start, **options).ys[0]
+
+    def exact(matrix, start):
+        return jax.scipy.linalg.expm(3 * matrix) @ start
+
+    def loss_by(solve):
+        return jax.value_and_grad(lambda *args: (jax.vmap(solve, (None, 0))(*args) ** 2).mean())
+
+    ours, truth = cwise.jit(loss_by(solve)), jax.jit(loss_by(exact))
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        args = rng.standard_normal((10, 10), "f4") / 3, rng.standard_normal((8, 10), "f4")
+        assert_agree(ours(*args), truth(*args), 1e-4)
+    assert "not one kernel" not in ours.explain(*args)
 
 
 def test_a_solve_that_runs_out_of_steps_raises_diffraxs_error():

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import gpu_compiler
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 from loop_helpers import loops_in, teams_of
 
 import jax_cwise as cwise
-from jax_cwise._compiler.loops import arrays, parts, rows
+from jax_cwise._compiler.loops import arrays, cost, parts, rows
 from jax_cwise._compiler.loops.rules import moves
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("standard_promotion")]
@@ -157,6 +158,17 @@ def test_stores_that_would_be_scattered_over_memory_are_left_to_xla():
     assert not loops_in(cwise.jit(f).explain(array(4_000_000)))
 
 
+def test_planning_visits_a_nested_scan_once(monkeypatch):
+    def nested(depth):
+        inner = nested(depth - 1) if depth else jnp.sin
+        return lambda x: lax.scan(lambda c, _: (inner(c) + c[::-1].sum(), None), x, length=3)[0]
+
+    visits = mock.Mock(wraps=cost._most_live)
+    monkeypatch.setattr(cost, "_most_live", visits)
+    assert loops_in(cwise.jit(nested(9), implementation="cuda").explain(array(256)))
+    assert 0 < visits.call_count < 200
+
+
 def test_a_callback_is_not_moved_out_of_a_loop_that_may_never_run():
     def f(x, count):
         return lax.fori_loop(0, count, lambda _, y: y + jax.pure_callback(abs, x, x), x)
@@ -180,7 +192,9 @@ def overlook_mixing(monkeypatch):
 
 
 def forget_sums(monkeypatch):
-    monkeypatch.setattr(parts, "sums_owed", lambda *_: {})
+    monkeypatch.setattr(
+        parts.PartialSums, "of", lambda steps, axes: parts.PartialSums(steps, axes, {}, {})
+    )
 
 
 def misplace_items(monkeypatch):

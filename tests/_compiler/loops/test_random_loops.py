@@ -2,6 +2,7 @@
 
 import pytest
 from loop_helpers import loops_in
+from random_float_loops import RandomFloatLoop
 from random_loops import RandomLoop
 
 LOOPS_IN_A_TEST = 100
@@ -21,3 +22,11 @@ def test_plans_pass_the_verifier(seed, first):
 @pytest.mark.sweep(every=2)
 def test_values_are_jax_jits(seed, number):
     RandomLoop((seed, number)).check_values()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("number", range(48))
+@pytest.mark.sweep(every=2)
+def test_floats_where_rounding_decides(seed, number):
+    loop = RandomFloatLoop((seed, number))
+    assert loop.check_values() or loop.kind == loop.cancelling

@@ -45,24 +45,30 @@ def test_work_that_joins_the_rows_stays_outside_it():
     check(rollout(lambda x: jnp.sin(x - x.mean(0) + x[::-1])), *ARGUMENTS)
 
 
-def test_a_body_with_an_effect_keeps_its_order(capsys):
+def test_a_body_with_an_effect_keeps_its_order():
+    seen = []
+
     def logged(x):
-        jax.debug.print("{}", x.shape[0], ordered=True)
+        for label, value in ("late", jnp.sin(x).sum()), ("early", 0.0):
+            jax.debug.callback(lambda _, label=label: seen.append(label), value, ordered=True)
         return x
 
     f = rollout(logged)
     assert_agree(cwise.jit(f)(*ARGUMENTS), jax.jit(f)(*ARGUMENTS))
     jax.effects_barrier()
-    assert capsys.readouterr().out.split() == [str(ROWS)] * 12
+    assert seen == ["late", "early"] * 12
 
 
-def test_a_few_draws_are_left_to_xla():
-    def f(x, key):
-        return lax.scan(
-            lambda x, key: (jnp.sort(x) + random.normal(key, x.shape), None), x, random.split(key)
-        )
+@pytest.mark.parametrize(("draws", "has_a_kernel"), [(2, False), (6, True)])
+def test_a_few_draws_are_left_to_xla(draws, has_a_kernel):
+    def shaken(key, x):
+        return sum((random.normal(own) for own in random.split(key, draws)), x)
 
-    assert not loops_in(cwise.jit(f).explain(normal(ROWS), random.key(0)))
+    def f(x, keys):
+        return lax.scan(lambda x, keys: (jax.vmap(shaken)(keys, jnp.sort(x)), None), x, keys)
+
+    report = cwise.jit(f).explain(normal(ROWS), random.split(random.key(0), (3, ROWS)))
+    assert bool(loops_in(report)) == has_a_kernel
 
 
 def test_gamma_and_its_kin_outside_any_loop():

@@ -1,5 +1,10 @@
 """Loops that go on while any row is active, loops with checks, and branches under `vmap`."""
 
+import os
+import subprocess
+import sys
+from unittest import mock
+
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
@@ -7,9 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, random
-from loop_helpers import ROWS, assert_agree, at_each_step, check, integers, loops_in, normal
+from loop_helpers import (
+    ROWS,
+    assert_agree,
+    at_each_step,
+    check,
+    integers,
+    loops_in,
+    normal,
+    teams_of,
+)
 
 import jax_cwise as cwise
+from jax_cwise._compiler.loops import votes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernels_for_short_loops")]
 
@@ -40,9 +55,90 @@ def test_a_loop_whose_count_is_read_has_its_steps_counted_first():
     check(while_any(masked, result=lambda *both: both), STARTS // 9, rows=[(ROWS,)] * 2)
 
 
+def test_a_loop_that_ends_by_a_float_ends_when_its_condition_is_false():
+    """`square` has one use if only the steps are counted, and so would round differently."""
+
+    def escape(x):
+        def step(state):
+            x, most, counts, steps = state
+            active, square = x > -1.999, x * x
+            most = jnp.where(active, jnp.maximum(most, square), most)
+            return jnp.where(active, square - 2, x), most, counts + active, steps + 1
+
+        def goes_on(state):
+            return (state[0] > -1.999).any() & (state[-1] < 5000)
+
+        return lax.while_loop(goes_on, step, (x, x, jnp.zeros(x.shape, int), 0))
+
+    f = cwise.jit(escape)
+    for seed in range(12):
+        x, _, counts, steps = f(np.random.default_rng(seed).uniform(-1.9, 1.9, 64).astype("f4"))
+        assert steps == counts.max() and ((x <= -1.999) | (counts == 5000)).all()
+
+
+def test_a_body_is_given_the_sum_that_the_test_took():
+    def f(x, weights):
+        def is_active(x):
+            return ((x @ weights) ** 2).sum(1) > 1
+
+        def step(x):
+            return jnp.where(is_active(x)[:, None], jnp.roll(x, 1, 1) / 2, x)
+
+        return lax.while_loop(lambda x: is_active(x).any(), step, x)
+
+    def inner_loops():
+        return cwise.jit(lambda *args: f(*args)).generated_source(*args).count("Scan<")
+
+    args = normal(ROWS, 96), normal(96, 96)
+    with teams_of(8):
+        check(f, *args)
+        assert inner_loops() == 1
+        with mock.patch.object(votes, "_ROUNDED_SUMS", ()):
+            assert inner_loops() == 2
+
+
+def after_a_pause(x, awake=lambda active, count: count == 9):
+    """Each row's carried flag agrees with the vote while it is true, and may then turn on again."""
+
+    def step(state):
+        x, active, count = state
+        following = jnp.where(active, x - 4, x)
+        return following, jnp.where(active, x - 4 > 50, awake(active, count)), count + 1
+
+    return lax.while_loop(lambda state: (state[0] > 50).any(), step, (x, x > 50, 0))[0]
+
+
+def below_a_falling_limit(x):
+    """The carried flag stays false, but the test can turn true again."""
+
+    def step(state):
+        x, active, limit = state
+        return jnp.where(active, x - 9, x), active & (x - 9 > limit - 1), limit - 1
+
+    def goes_on(state):
+        return (state[0] > state[2]).any() & (state[2] > 20)
+
+    x, _, limit = lax.while_loop(goes_on, step, (x, x > 50, 50))
+    return x, limit
+
+
+def beside_a_flag_that_never_turns_off(x):
+    def step(state):
+        return jnp.where(state[1], state[0] - 4, state[0]), state[1]
+
+    return lax.while_loop(lambda state: (state[0] > 50).any(), step, (x, x > 50))[0]
+
+
 @pytest.mark.parametrize(
     "f",
     [
+        pytest.param(after_a_pause, id="the guard turns on again"),
+        pytest.param(below_a_falling_limit, id="the test turns true again"),
+        pytest.param(beside_a_flag_that_never_turns_off, id="the guard ignores the test"),
+        pytest.param(
+            while_any(masked, lambda x, n: (x > 1).any() | (n < 130), lambda *both: both),
+            id="the loop outlasts the vote",
+        ),
         pytest.param(while_any(lambda x, _: x - 3), id="finished rows go on changing"),
         pytest.param(while_any(lambda x, n: masked(x, n) + (n == 9)), id="a row wakes again"),
         pytest.param(while_any(lambda x, _: jnp.where(x > 0, x - 2, x)), id="another mask"),
@@ -140,6 +236,30 @@ def test_a_check_that_fails_raises_its_error_and_ends_the_loop():
         jax.block_until_ready(cwise.jit(jax.vmap(lambda x: halvings(x, 9)))(never_zero))
 
 
+UNDER_A_SETTING = """
+import equinox as eqx, jax, jax_cwise as cwise
+step = lambda _, x: eqx.error_if(x, x > 9, "too large") / 2
+print(cwise.jit(lambda x: jax.lax.fori_loop(0, 99, step, x)).explain(jax.numpy.ones(64)))
+"""
+
+
+def test_explain_works_when_a_check_would_open_a_debugger():
+    env = {**os.environ, "EQX_ON_ERROR": "breakpoint"}
+    command = [sys.executable, "-P", "-W", "error:jax_cwise", "-c", UNDER_A_SETTING]
+    assert "XLA runs the loop again" in subprocess.check_output(command, env=env, text=True)
+
+
+def test_a_costly_select_inside_another():
+    def costly(x):
+        return jnp.sin(jnp.cos(jnp.sin(x))) + jnp.cos(x)
+
+    def step(x, _):
+        inner = jnp.where(x > 0.3, costly(x), x)
+        return jnp.where(x < 1, costly(inner * 2), x * 0.5), None
+
+    check(lambda x: lax.scan(step, x, length=3)[0], normal(ROWS))
+
+
 def test_a_costly_side_of_a_select_is_a_branch():
     def walk(key):
         def step(x, key):
@@ -160,3 +280,17 @@ def test_rejection_samplers(sampler):
 
     keys, sizes = random.split(random.key(0), (2, ROWS)), 12 * np.abs(normal(2, ROWS))
     check(at_each_step(draw), keys, sizes, tolerance=1e-4)
+
+
+@pytest.mark.gpu  # XLA for a CPU has other logarithms.
+@pytest.mark.parametrize("mean", [3, 40, 1e3, 1e5, 1e7])
+def test_poissons_draws_are_xlas(mean):
+    keys, means = random.split(random.key(0), (4, 4096)), np.full((4, 4096), mean, "f4")
+    check(at_each_step(random.poisson), keys, means * (1 + normal(4, 4096) / 9), rows=[(4096,)])
+
+
+@pytest.mark.gpu
+def test_lgamma_has_xlas_bits():
+    x = np.concatenate([10 ** normal(1, 4096) * 99, 5 * normal(1, 4096)])
+    f = at_each_step(lax.lgamma)
+    np.testing.assert_array_equal(cwise.jit(f)(x), jax.jit(f)(x))

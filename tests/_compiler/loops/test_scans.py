@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from loop_helpers import ROWS, assert_agree, check, integers, loops_in, normal
+from optional import nnx
 
 import jax_cwise as cwise
 from jax_cwise._core import cost

@@ -33,9 +33,9 @@ def arguments():
 
 @pytest.mark.parametrize("wrap", [lambda step: step, jax.checkpoint], ids=["stored", "recomputed"])
 def test_both_passes_are_kernels(wrap):
-    report = check(
-        jax.value_and_grad(lambda *args: loss(*args, wrap), (0, 1)), *arguments(), rows=TWICE
-    )
+    f = jax.value_and_grad(lambda *args: loss(*args, wrap), (0, 1))
+    # The slope of `exp` scales a sum, which a third loop does once that is finished.
+    report = check(f, *arguments(), rows=[*TWICE, (1,)])
     assert "sums over rows, which XLA finishes afterwards: 4" in report
 
 
@@ -91,13 +91,10 @@ MANY = 300_000
 NEAR_MISSES = {
     "a mean that rows read": ("reduce_sum", lambda x, total: (x - x.sum() // MANY, total)),
     "an accumulator that rows read": ("reduce_sum", lambda x, total: (x + total, total + x.sum())),
-    "a sum that is squared": ("reduce_sum", lambda x, total: (x + 1, total + x.sum() * x.sum())),
-    "a sum that is divided": ("reduce_sum", lambda x, total: (x + 1, total + lax.div(x.sum(), 2))),
     "a sum that chooses": (
         "reduce_sum",
         lambda x, total: (lax.cond(x.sum() > 0, lambda: -x, lambda: x + 1), total),
     ),
-    "a sum that indexes": ("reduce_sum", lambda x, total: (x + 1, jnp.arange(5)[x.sum()])),
     "a maximum": ("reduce_max", lambda x, total: (x + 1, total + x.max())),
     "neighbours": ("slice", lambda x, total: (jnp.concatenate([x[1:], x[:1]]) + 1, total)),
     "a reversal": ("rev", lambda x, total: (x[::-1] + x, total)),
@@ -116,6 +113,25 @@ def test_rows_that_mix_stay_with_xla(name):
 
     report = check(f, integers(MANY), rows=[])
     assert f"{culprit} mixes the {MANY} positions" in report and __file__ in report
+
+
+NOT_LINEAR = {
+    "squared": lambda total, x: total + x.sum() * x.sum(),
+    "divided": lambda total, x: total + lax.div(x.sum(), 2),
+    "an index": lambda total, x: jnp.arange(5)[x.sum()],
+    "a choice": lambda total, x: lax.cond(x.sum() > 0, lambda: -total, lambda: total + 1),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_sum_that_is_needed_whole_waits_for_a_second_loop(name):
+    def f(x, steps):
+        return lax.fori_loop(
+            0, steps, lambda _, s: (s[0] + 1, NOT_LINEAR[name](s[1], s[0])), (x, 0)
+        )
+
+    check(lambda x: f(x, 3), integers(MANY), rows=[(MANY,), (1,)])
+    assert "reduce_sum mixes" in check(f, integers(MANY), 3, rows=[])  # That is a while_loop.
 
 
 def test_a_transposed_square_has_no_rows():

@@ -75,7 +75,7 @@ def slab_written(node: Node) -> tuple[Value, Destination] | None:
         return (inputs[1], Destination(inputs[0], inputs[2], True)) if is_a_slab else None
     whole, indices, update = avals
     sets_a_slab = lax.ScatterDimensionNumbers(tuple(range(update.ndim)), (0,), (0,))
-    if eqn.params["dimension_numbers"] != sets_a_slab or eqn.params["update_jaxpr"] is not None:
+    if eqn.params["dimension_numbers"] != sets_a_slab:
         return None
     if not inputs[1].is_scalar or indices.shape != (1,) or update.shape != whole.shape[1:]:
         return None

@@ -135,7 +135,7 @@ def _why_no_kernel_could(eqn: JaxprEqn) -> Reason | None:
 
 def _of_a_reduction(eqn: JaxprEqn, operand: Value, is_unsharded: bool) -> Sorted:
     result: Aval = eqn.outvars[0].aval
-    is_plain = result.dtype == operand.aval.dtype and primitives.knows_all(eqn.params)
+    is_plain = result.dtype == operand.aval.dtype and primitives.states_no_sharding(eqn.params)
     if operand.is_scalar or not is_plain:
         return Sorted(Kind.OTHER, Reason.UNKNOWN_REDUCTION)
     if result.shape == ():

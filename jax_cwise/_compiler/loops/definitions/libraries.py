@@ -1,12 +1,15 @@
 """What is known of Equinox and Diffrax, without importing them."""
 
-import linecache
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 
-from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.graph import Node, literal
+from jax_cwise._compiler.loops import nest
+from jax_cwise._compiler.loops.nest import Loop
 
 # Equinox compiles each of these by tracing its `impl`, which is Python.
 _PRIMITIVES = {
@@ -14,17 +17,6 @@ _PRIMITIVES = {
     *("nonbatchable", "nondifferentiable_backward", "nontraceable"),
     *("vprim", "maybe_set", "linear_solve"),
 }
-# These ask if any row has work only to keep the rows in step, which no proof could show. A row that
-# answers for itself computes what it does without `vmap`.
-_HARMLESS_VOTES = [
-    # Otherwise every row evaluates again the stage that its last step ended with.
-    (
-        "/diffrax/_solver/runge_kutta.py",
-        "eval_first_stage = eqxi.unvmap_any(first_step | made_jump)",
-    ),
-    # Otherwise a finished row saves checkpoints of idle steps, and goes back through them.
-    ("/equinox/internal/_loop/common.py", "out = unvmap_any(cond_fun(buffer_val))"),
-]
 _JAX = f"{jax.__path__[0]}/"
 
 
@@ -33,13 +25,66 @@ def is_from_equinox(primitive: Primitive) -> bool:
     return primitive.name in _PRIMITIVES and module.startswith("equinox.")
 
 
-def is_a_harmless_vote(node: Node) -> bool:
-    """The file's text is read, so a line that a later release changes is not trusted."""
-    match _frames_of(node):
-        case [own, caller, *_] if own.file_name.endswith("/equinox/_unvmap.py"):
-            line = linecache.getline(caller.file_name, caller.line_num).strip()
-            return any(caller.file_name.endswith(x) and line == text for x, text in _HARMLESS_VOTES)
+def is_a_vote_of_equinox(node: Node) -> bool:
+    """Whether it is an `unvmap_any`."""
+    return node.name == "reduce_or" and any(
+        frame.file_name.endswith("/equinox/_unvmap.py") for frame in _frames_of(node)[:1]
+    )
+
+
+def is_a_harmless_vote(vote: Node, loop: Loop) -> bool:
+    """Whether a library takes the vote only to keep its rows in step, which no proof could show.
+
+    A row that answers for itself then computes what it does without `vmap`. Such a vote is known by
+    the function that takes it, and by the equations round it.
+    """
+    if not is_a_vote_of_equinox(vote) or len(frames := _frames_of(vote)) < 2:
+        return False
+    file, function = frames[1].file_name, frames[1].function_name.rpartition(".")[-1]
+    if "/diffrax/" in file and function == "step":
+        return _chooses_the_first_stage(vote, loop)
+    return "/equinox/" in file and function == "new_cond_fun" and _ends_a_masked_loop(vote, loop)
+
+
+def _chooses_the_first_stage(vote: Node, loop: Loop) -> bool:
+    """Whether it says if a Runge-Kutta step starts at stage 0, or at stage 1 with the last slope.
+
+    Under `jax.jit`, every row evaluates that slope again if any row must.
+    """
+    nodes = list(nest.nodes_in(loop))
+    is_of_either = any(x.name == "or" and x.outputs == vote.inputs for x in nodes)
+    return is_of_either and any(
+        x.name == "select_n" and x.inputs[:1] == vote.outputs and _integers_in(x, nodes) == [1, 0]
+        for x in nodes
+    )
+
+
+def _integers_in(select: Node, nodes: Sequence[Node]) -> list[int | None]:
+    """Returns the select's cases, with None for one that is no literal integer."""
+    casts = {x.outputs[0]: x.inputs[0] for x in nodes if x.name == "convert_element_type"}
+    known = (literal(casts.get(x, x)) for x in select.inputs[1:])
+    return [int(x) if x is not None and x.dtype.kind == "i" else None for x in known]
+
+
+def _ends_a_masked_loop(vote: Node, loop: Loop) -> bool:
+    """Whether it is in the test of a loop that carries a flag for each row, which never turns on.
+
+    Under `jax.jit`, a finished row saves checkpoints of idle steps, and goes back through them.
+    """
+    for own in nest.walk(loop):
+        if isinstance(own, Loop) and vote in own.test:
+            ands = {x.outputs[0]: x.inputs for x in nest.nodes_in(own) if x.name == "and"}
+            flags = (x for x in own.carries if x.current.shape == vote.inputs[0].shape)
+            return any(x.current in ands.get(x.next, ()) for x in flags)
     return False
+
+
+def is_in_a_sampler(node: Node) -> bool:
+    """Whether `jax.random` wrote it. A sampler's integers can depend on its floats' last bits."""
+    traceback: Any = node.eqn.source_info.traceback
+    codes = traceback.raw_frames()[0] if traceback else ()
+    inside_jax = itertools.takewhile(lambda x: x.co_filename.startswith(_JAX), codes)
+    return any(x.co_filename.startswith(f"{_JAX}_src/random") for x in inside_jax)
 
 
 def raises_an_error(node: Node) -> bool:

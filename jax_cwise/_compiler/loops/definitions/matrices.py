@@ -22,14 +22,11 @@ def function_for(node: Node) -> Callable[..., Any] | None:
         return lambda pivots, **_: over_leading_axes(one, pivots.ndim - 1)(pivots)
     if node.name not in FUNCTIONS or node.eqn.params.get("pivoting"):
         return None
-    function, params = FUNCTIONS[node.name]
-    first = node.inputs[0]
+    function, first = FUNCTIONS[node.name], node.inputs[0]
     if (
         first.aval.dtype not in (jnp.float32, jnp.float64)
         or min(first.shape[-2:]) > cost.MOST_COLUMNS
     ):
-        return None
-    if node.eqn.params.keys() - set(params.split()):
         return None
 
     def on_each_matrix(*operands: Array, **params: Any) -> Any:
@@ -163,16 +160,12 @@ def _qr(a: Array, *, full_matrices: bool, **_: Any) -> tuple[Array, Array]:
     return q, jnp.triu(packed[:kept])
 
 
-# With the parameters that each knows.
-FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
-    "cholesky": (_cholesky, ""),
-    "lu": (_lu, ""),
-    "triangular_solve": (
-        _triangular_solve,
-        "left_side lower transpose_a conjugate_a unit_diagonal",
-    ),
-    "geqrf": (_geqrf, ""),
-    "ormqr": (_ormqr, "left transpose"),
-    "householder_product": (_householder_product, ""),
-    "qr": (_qr, "pivoting full_matrices use_magma"),
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cholesky": _cholesky,
+    "lu": _lu,
+    "triangular_solve": _triangular_solve,
+    "geqrf": _geqrf,
+    "ormqr": _ormqr,
+    "householder_product": _householder_product,
+    "qr": _qr,
 }

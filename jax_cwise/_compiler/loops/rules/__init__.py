@@ -1,6 +1,7 @@
 """For each primitive that may be in a loop's kernel: its axes, and the work of one row."""
 
 from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES
+from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.loops.plan import Obstacle, Refusal
 from jax_cwise._compiler.loops.rules import elementwise, flags, indexing, moves, random, sums
@@ -9,7 +10,6 @@ from jax_cwise._compiler.loops.thread import dtype_of
 from jax_cwise._core import dtypes
 
 RULES = elementwise.RULES | moves.RULES | sums.RULES | indexing.RULES | random.RULES | flags.RULES
-_PLACEMENT = {"sharding", "out_sharding"}
 
 
 def of(node: Node) -> Rule:
@@ -17,13 +17,14 @@ def of(node: Node) -> Rule:
 
 
 def objection_to(node: Node) -> Refusal | None:
-    if (rule := RULES.get(node.name)) is None:
+    if parameter := primitives.unknown_parameter_in(node.eqn):
+        return Refusal(Obstacle.UNKNOWN_PARAMETER, node, parameter)
+    if node.name not in RULES:
         return Refusal(Obstacle.UNKNOWN_PRIMITIVE, node)
     if node.name in random.RULES and not random.has_a_counter_for_each_element(node):
         return Refusal(Obstacle.GENERATOR, node)
-    for name in sorted(node.eqn.params.keys() - {*rule.params.split(), *_PLACEMENT}):
-        if node.eqn.params[name] is not None:
-            return Refusal(Obstacle.UNKNOWN_PARAMETER, node, name)
+    if node.name == "reshape" and node.eqn.params["dimensions"] is not None:
+        return Refusal(Obstacle.UNKNOWN_PARAMETER, node, "dimensions")
     return next(
         filter(None, (objection_to_value(x, node) for x in node.inputs + node.outputs)), None
     )

@@ -13,7 +13,8 @@ from jax_cwise._compiler.loops.plan import Obstacle, Refusal
 from jax_cwise._compiler.loops.program import Scalar
 from jax_cwise._compiler.loops.rules.moves import resized_axes
 from jax_cwise._compiler.loops.rules.rule import Labels, Linearity, Rule, along, linear_in
-from jax_cwise._compiler.loops.thread import Thread, dtype_of
+from jax_cwise._compiler.loops.thread import Thread
+from jax_cwise._core import dtypes
 
 _Mode = lax.GatherScatterMode
 COMBINERS = {"scatter": "", **{f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}}
@@ -150,7 +151,7 @@ def _linearity_of_a_gather(node: Node) -> Linearity:
 
 
 def _gather(thread: Thread, node: Node, x: Array, indices: Array) -> Array:
-    shape, dtype = thread.rows.shape_in_a_row(node.outputs[0]), dtype_of(node.outputs[0])
+    shape, dtype = thread.rows.shape_in_a_row(node.outputs[0]), thread.dtype_of(node.outputs[0])
     thread.code.make_room(int(np.prod(shape)))
     result = np.empty(shape, object)
     windows = Windows.of(node).each(thread, node, thread.stored(x), thread.held(indices), result)
@@ -166,7 +167,7 @@ def _gather(thread: Thread, node: Node, x: Array, indices: Array) -> Array:
 
 def filler_of(thread: Thread, node: Node, dtype: np.dtype) -> Scalar:
     value = node.eqn.params["fill_value"]
-    if dtype != node.outputs[0].aval.dtype or value is None:
+    if dtypes.is_key(node.outputs[0].aval.dtype) or value is None:
         raise Refusal(Obstacle.UNKNOWN_PARAMETER, node, "fill_value")
     return thread.code.literal(np.asarray(value).astype(dtype), dtype)
 
@@ -191,26 +192,19 @@ def _scatter(thread: Thread, node: Node, x: Array, indices: Array, updates: Arra
 
 
 def _scattering(name: str) -> Rule:
-    # A plain scatter has a jaxpr only if it applies some function of the user's.
-    params = "dimension_numbers indices_are_sorted unique_indices mode update_consts"
-    rule = Rule(
-        _labels_of_a_scatter,
-        _scatter,
-        params=f"{params} update_jaxpr" if COMBINERS[name] else params,
-    )
+    rule = Rule(_labels_of_a_scatter, _scatter)
     return (
         rule._replace(linearity=linear_in(0, 2)) if COMBINERS[name] in ("", "add", "sub") else rule
     )
 
 
 RULES = {
-    "dynamic_slice": Rule(along(resized_axes), _dynamic_slice, linear_in(0), "slice_sizes"),
+    "dynamic_slice": Rule(along(resized_axes), _dynamic_slice, linear_in(0)),
     "dynamic_update_slice": Rule(along(_partly_updated_axes), _dynamic_update, linear_in(0, 1)),
     "gather": Rule(
         _labels_of_a_gather,
         _gather,
         _linearity_of_a_gather,
-        "dimension_numbers slice_sizes indices_are_sorted unique_indices mode fill_value",
     ),
     **{name: _scattering(name) for name in COMBINERS},
 }

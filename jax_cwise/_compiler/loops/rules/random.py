@@ -75,12 +75,12 @@ def _unwrap(thread: Thread, _: Node, keys: Array) -> Array:
 _APART = along(lambda _: ())
 _SEED = "lax::KeyOfWords(lax::Unsigned({0}) >> 32, {0})"
 RULES = {
-    "random_bits": Rule(_APART, _draw, params="bit_width shape num_streams"),
-    "random_split": Rule(_APART, _draw, params="shape"),
+    "random_bits": Rule(_APART, _draw),
+    "random_split": Rule(_APART, _draw),
     "random_fold_in": Rule(
         _APART, functools.partial(_on_each, "lax::Threefry({0}, {1})", THREEFRY_SIZE)
     ),
-    "random_seed": Rule(_APART, functools.partial(_on_each, _SEED, 1), params="impl"),
-    "random_wrap": Rule(_labels_of_a_wrap, _wrap, params="impl"),
+    "random_seed": Rule(_APART, functools.partial(_on_each, _SEED, 1)),
+    "random_wrap": Rule(_labels_of_a_wrap, _wrap),
     "random_unwrap": Rule(_labels_of_an_unwrap, _unwrap),
 }

@@ -33,7 +33,6 @@ class Rule(NamedTuple):
     # or a list of those.
     run: Callable[..., Any]
     linearity: Callable[[Node], Linearity] = lambda _: Linearity()
-    params: str = ""  # Any other must be None.
     keeps_to_its_row: bool = False  # Whether a label that no result has is still not summed over.
 
 

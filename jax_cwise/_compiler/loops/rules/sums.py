@@ -20,7 +20,7 @@ from jax_cwise._compiler.loops.rules.rule import (
     along_param,
     linear,
 )
-from jax_cwise._compiler.loops.thread import BOOL, Thread, dtype_of
+from jax_cwise._compiler.loops.thread import BOOL, Thread
 from jax_cwise._core import dtypes
 
 _REPEATED = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -63,13 +63,13 @@ def _lines(thread: Thread, node: Node, x: Array) -> Held:
 
 
 def _reduce(name: str, thread: Thread, node: Node, x: Array) -> Array:
-    lines, dtype = _lines(thread, node, x), dtype_of(node.outputs[0])
+    lines, dtype = _lines(thread, node, x), thread.dtype_of(node.outputs[0])
     return arrays.filled(lines.shape[:-1], lambda i: folded(thread, name, list(lines[i]), dtype))
 
 
 def _find_extreme(comparison: str, thread: Thread, node: Node, x: Array) -> Array:
     """The first NaN wins, and otherwise the first of the extremes."""
-    lines, dtype = _lines(thread, node, x), dtype_of(node.outputs[0])
+    lines, dtype = _lines(thread, node, x), thread.dtype_of(node.outputs[0])
     test = functools.partial(thread.apply, dtype=BOOL)
 
     def position_in(line: Held) -> Scalar:
@@ -85,7 +85,7 @@ def _find_extreme(comparison: str, thread: Thread, node: Node, x: Array) -> Arra
 
 
 def _accumulate(name: str, thread: Thread, node: Node, x: Array) -> Array:
-    axis, dtype = node.eqn.params["axis"], dtype_of(node.outputs[0])
+    axis, dtype = node.eqn.params["axis"], thread.dtype_of(node.outputs[0])
     totals = arrays.mapped(lambda x: thread.convert(x, dtypes.wide(dtype)), thread.held(x))
     in_order = np.moveaxis(totals, axis, 0)[:: -1 if node.eqn.params["reverse"] else 1]
     for k in range(1, len(in_order)):
@@ -107,17 +107,17 @@ def labels_of_a_product(node: Node) -> Labels:
     return Labels(operands, [result])
 
 
-def dtype_of_products(node: Node) -> np.dtype:
+def dtype_of_products(thread: Thread, node: Node) -> np.dtype:
     """Operands may be wider than the result."""
     if not isinstance(node.eqn.params["precision"], tuple | lax.Precision | None):
         raise Refusal(Obstacle.UNKNOWN_PARAMETER, node, "precision")  # It names an algorithm.
-    candidates = (dtypes.wide(dtype_of(x)) for x in node.outputs + node.inputs)
+    candidates = (dtypes.wide(thread.dtype_of(x)) for x in node.outputs + node.inputs)
     return max(candidates, key=lambda x: x.itemsize)
 
 
 def _multiply(thread: Thread, node: Node, *operands: Array) -> Array:
-    dtype, shape = dtype_of(node.outputs[0]), thread.rows.shape_in_a_row(node.outputs[0])
-    wide = dtype_of_products(node)
+    dtype, shape = thread.dtype_of(node.outputs[0]), thread.rows.shape_in_a_row(node.outputs[0])
+    wide = dtype_of_products(thread, node)
 
     def matrices(x: Array, contracted: Sequence[int], batched: Sequence[int]) -> Held:
         elements = arrays.mapped(lambda x: thread.convert(x, wide), thread.held(x))
@@ -136,17 +136,17 @@ def _multiply(thread: Thread, node: Node, *operands: Array) -> Array:
 
 
 def _reduction(name: str) -> Rule:
-    rule = Rule(_labels_of_a_reduction, functools.partial(_reduce, name), params="axes")
+    rule = Rule(_labels_of_a_reduction, functools.partial(_reduce, name))
     return rule._replace(linearity=linear) if name == "add" else rule
 
 
 def _search(comparison: str) -> Rule:
     run = functools.partial(_find_extreme, comparison)
-    return Rule(_labels_of_a_reduction, run, params="axes index_dtype")
+    return Rule(_labels_of_a_reduction, run)
 
 
 def _running(name: str) -> Rule:
-    rule = Rule(along_param("axis"), functools.partial(_accumulate, name), params="axis reverse")
+    rule = Rule(along_param("axis"), functools.partial(_accumulate, name))
     return rule._replace(linearity=linear) if name == "add" else rule
 
 
@@ -159,6 +159,5 @@ RULES = {
         labels_of_a_product,
         _multiply,
         lambda _: Linearity(factors=(0, 1)),
-        "dimension_numbers precision preferred_element_type",
     ),
 }

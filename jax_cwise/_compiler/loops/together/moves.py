@@ -11,7 +11,6 @@ from jax_cwise._compiler.loops import arrays, rules
 from jax_cwise._compiler.loops.arrays import Array, Stored
 from jax_cwise._compiler.loops.program import Index, Scalar
 from jax_cwise._compiler.loops.team import Team
-from jax_cwise._compiler.loops.thread import dtype_of
 from jax_cwise._compiler.loops.together import indexing
 
 
@@ -30,7 +29,7 @@ def _layers(whole: Stored, axis: int) -> list[Stored]:
 
 
 def _join(team: Team, node: Node, *parts: Array) -> Array:
-    whole = team.shared(team.rows.shape_in_a_row(node.outputs[0]), dtype_of(node.outputs[0]))
+    whole = team.shared(team.rows.shape_in_a_row(node.outputs[0]), team.dtype_of(node.outputs[0]))
     if node.name == "stack":
         places = _layers(whole, node.eqn.params["axis"])
     else:
@@ -68,7 +67,7 @@ def _iota(team: Team, node: Node) -> Array:
     (result,), axis = node.outputs, node.eqn.params["dimension"]
 
     def element(index: Sequence[Index]) -> Scalar:
-        return team.convert(team.index_in(result, index)[axis], dtype_of(result))
+        return team.convert(team.index_in(result, index)[axis], team.dtype_of(result))
 
     shape = team.rows.shape_in_a_row(result)
     return team.filled(shape, element) if shape[axis] > 1 else rules.of(node).run(team, node)

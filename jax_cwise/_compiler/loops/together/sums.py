@@ -21,7 +21,7 @@ from jax_cwise._compiler.loops.lanes import Turn
 from jax_cwise._compiler.loops.program import LANE, Index, Memory, Offset, Scalar, Space
 from jax_cwise._compiler.loops.rules import sums
 from jax_cwise._compiler.loops.team import Team
-from jax_cwise._compiler.loops.thread import BOOL, dtype_of
+from jax_cwise._compiler.loops.thread import BOOL
 from jax_cwise._compiler.loops.together.repeats import repeated
 from jax_cwise._core import cost, dtypes
 
@@ -206,7 +206,7 @@ def _with_folded_axes_last(team: Team, node: Node, x: Array) -> Array:
 
 
 def _reduce(name: str, team: Team, node: Node, x: Array) -> Array:
-    shape, dtype = team.rows.shape_in_a_row(node.outputs[0]), dtype_of(node.outputs[0])
+    shape, dtype = team.rows.shape_in_a_row(node.outputs[0]), team.dtype_of(node.outputs[0])
     return _Fold(team, name, dtypes.wide(dtype)).run(
         shape, dtype, _with_folded_axes_last(team, node, x)
     )
@@ -214,7 +214,7 @@ def _reduce(name: str, team: Team, node: Node, x: Array) -> Array:
 
 def _find_extreme(name: str, team: Team, node: Node, x: Array) -> Array:
     """The least position that has the extreme, which is NaN if any element is."""
-    shape, dtype = team.rows.shape_in_a_row(node.outputs[0]), dtype_of(node.outputs[0])
+    shape, dtype = team.rows.shape_in_a_row(node.outputs[0]), team.dtype_of(node.outputs[0])
     lines, given = _with_folded_axes_last(team, node, x), arrays.dtype_in(x)
     extremes = _Fold(team, name, dtypes.wide(given)).run(shape, given, lines)
     test, past_the_end = (
@@ -250,8 +250,8 @@ def _multiply(team: Team, node: Node, *operands: Array) -> Array:
         team.viewed(x, view_of(own), shape)
         for x, own in zip(operands, labels.operands, strict=True)
     )
-    fold = _Fold(team, "add", sums.dtype_of_products(node))
-    return fold.run(shape[: len(kept)], dtype_of(node.outputs[0]), *factors)
+    fold = _Fold(team, "add", sums.dtype_of_products(team, node))
+    return fold.run(shape[: len(kept)], team.dtype_of(node.outputs[0]), *factors)
 
 
 WAYS: dict[str, Callable[..., Any]] = {
