@@ -67,6 +67,7 @@ CYCLES_OF_A_LONE_WARP = 3  # For an instruction, when no other warp fills the wa
 PASSES_OF_A_WHILE_LOOP = 10  # A guess, made alike for both sides.
 # A display's watchdog allows two seconds or more, on a GPU that may be tens of times as slow.
 LONGEST_KERNEL_BESIDE_A_DISPLAY = 50_000
+WAIT_FOR_A_RECHECK = 50  # The host must see the verdict, and so cannot run ahead of the GPU.
 LEAST_GAIN_OF_A_LOOP = 1.25  # A margin for the errors of all this.
 MOST_LOOP_INSTRUCTIONS = 3000  # NVRTC takes about two seconds over so many.
 # A long body may have more, since XLA takes as long over an equation as NVRTC does over these.
@@ -78,6 +79,7 @@ REGISTERS_OF_A_THREAD, REGISTERS_FOR_ADDRESSES = 255, 12
 SLOWDOWN_BY_SPILLS = 3
 MOST_SEARCHED_ELEMENTS = 48  # A longer array that has a traced index goes to memory.
 MOST_CARRIED_ELEMENTS = 16  # A longer carry that is only indexed and updated stays in memory.
+MOST_FILLED_ELEMENTS = 64  # For each thread of a team. XLA gives a longer buffer its first values.
 MOST_LIFTED_ELEMENTS = 64  # A longer constant is read where it is used, and not kept in registers.
 MOST_ELEMENTS_IN_SOURCE = 256  # A longer constant is an operand.
 # The driver sets this much aside for every thread that the GPU can hold, outside XLA's pool.

@@ -71,8 +71,8 @@ class Call:
             return self._share(value, port, slot._replace(memory=table))
         return self._share(value, port, self._read.setdefault((port.array, slot.split), slot))
 
-    def write(self, value: Value, port: Port) -> Stored:
-        self._written.append(self._slot(value, port, Space.RESULT))
+    def write(self, value: Value, port: Port, space: Space = Space.RESULT) -> Stored:
+        self._written.append(self._slot(value, port, space))
         return self._share(value, port, self._written[-1])
 
     def overwrite(self, first: Value, old: Value, last: Value, in_place: bool) -> list[Stored]:

@@ -4,15 +4,18 @@ import math
 
 import numpy as np
 
+from jax_cwise._compiler.ir.graph import Value, literal
 from jax_cwise._compiler.loops import cost as loop_cost
 from jax_cwise._compiler.loops import in_place, limits, nest, shared, sizes, verifier
+from jax_cwise._compiler.loops.arrays import Stored
 from jax_cwise._compiler.loops.border import Border
 from jax_cwise._compiler.loops.branches import restore_branches
 from jax_cwise._compiler.loops.call import Call
 from jax_cwise._compiler.loops.grid import Rows
 from jax_cwise._compiler.loops.plan import LoopPlan, Obstacle, Refusal, Result
-from jax_cwise._compiler.loops.program import Program
+from jax_cwise._compiler.loops.program import Program, Space
 from jax_cwise._compiler.loops.stages import mark_stages
+from jax_cwise._compiler.loops.surroundings import Port
 from jax_cwise._compiler.loops.team import Team
 from jax_cwise._compiler.loops.thread import Thread
 from jax_cwise._compiler.loops.tidy import tidy
@@ -44,7 +47,12 @@ def _program_of(settled: Border, thread: Thread) -> tuple[Call, Program]:
     for carry in loop.carries:
         first, last, is_in_place = carry.first, carry.last, carry in kept_in_place
         is_own = rows.has_an_owner_in_every_row(last) and not rows.sums_of(last)
-        if is_in_place or (is_own and carry in settled.may_overwrite):
+        if is_in_place and (filler := _filler_of(first, settled, thread)) is not None:
+            operands[first] = results[last] = arguments.write(
+                last, Port.plain(last), Space.IN_PLACE
+            )
+            thread.write(operands[first], filler)
+        elif is_in_place or (is_own and carry in settled.may_overwrite):
             old = settled.firsts[first]
             operands[first], results[last] = arguments.overwrite(first, old, last, is_in_place)
     operands |= {
@@ -62,6 +70,19 @@ def _program_of(settled: Border, thread: Thread) -> tuple[Call, Program]:
     code = mark_stages(shared.settle(restore_branches(code)))
     verifier.check_program(code, results.values())
     return arguments, code
+
+
+def _filler_of(first: Value, settled: Border, thread: Thread) -> Stored | None:
+    """Returns the constant that a buffer starts full of, if its team should write that."""
+    known, rows = literal(settled.operands[first].array), thread.rows
+    if (
+        known is None
+        or rows.team == 1
+        or rows.elements_in_a_thread(first) > cost.MOST_FILLED_ELEMENTS
+    ):
+        return None
+    shape = rows.shape_in_a_row(first)
+    return Stored(thread.code.literal(known, known.dtype), shape, (0,) * len(shape))
 
 
 def plan_of(settled: Border, rows: Rows, arguments: Call, code: Program) -> LoopPlan:
@@ -87,5 +108,5 @@ def plan_of(settled: Border, rows: Rows, arguments: Call, code: Program) -> Loop
         sum(math.prod(rows.shape_in_a_row(carry.current)) for carry in loop.carries),
         loop_cost.registers(code.body),
         loop_cost.launches_of_xla(loop),
-        loop_cost.time_of_kernel(code) + cost.TEST_ON_THE_HOST * bool(rechecked),
+        loop_cost.time_of_kernel(code) + cost.WAIT_FOR_A_RECHECK * bool(rechecked),
     )

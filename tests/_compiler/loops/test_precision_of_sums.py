@@ -78,7 +78,10 @@ def test_no_part_is_held_in_half_precision(dtype):
 
     weights = np.tile([256, -255], (30, 50)).astype(jnp.dtype(dtype))
     x = np.full_like(weights, 300)
-    check(f, x, weights, rows=[(100,)], tolerance=1e-2)
+    assert loops_in(cwise.jit(f).explain(x, weights)) == [(100,)]
+    # On a GPU, XLA rounds each product to half precision, and is no reference.
+    exact = 50 * (600 - 300 * 0.5 ** np.arange(30))
+    np.testing.assert_allclose(np.asarray(cwise.jit(f)(x, weights), "f4"), exact, 1e-2)
 
 
 EVENTS = (normal(50, 64) > 1).astype("f4")

@@ -187,6 +187,18 @@ def test_equinoxs_loop_with_a_buffer(kind):
     check(jax.vmap(lambda x: trajectory(x, kind)), STARTS)
 
 
+def test_a_team_fills_its_own_buffer():
+    def f(x):
+        def step(state):
+            x, count, seen = state
+            return masked(x, count), count + 1, seen.at[:, count % 20].set(x)
+
+        return lax.while_loop(lambda s: (s[0] > 1).any(), step, (x, 0, jnp.full((ROWS, 20), 7)))
+
+    with teams_of(8):
+        assert "broadcast_in_dim" not in check(f, STARTS // 9, rows=[(ROWS,)] * 2)
+
+
 def test_equinoxs_loop_under_two_vmaps_and_in_a_scan():
     solve = jax.vmap(lambda x: trajectory(x, wrote=lambda x: jnp.full((2, 2), x).at[0, 1].set(7)))
     check(at_each_step(solve), integers(2, ROWS, 3, low=1, high=50), rows=[(ROWS, 3)])
