@@ -174,9 +174,9 @@ def kernels_for_small_trees(monkeypatch):
 @pytest.fixture
 def kernels_for_short_loops(monkeypatch, standard_promotion):
     """Loops get kernels wherever they can, and XLA's products are as exact as those."""
-    from jax_cwise._core import cost
+    from jax_cwise._compiler.cuda.target import Cuda
 
-    monkeypatch.setattr(cost, "LEAST_GAIN_OF_A_LOOP", 0)
+    monkeypatch.setattr(Cuda, "least_gain", 0)
     with _cost_model_key("off for loops"), jax.default_matmul_precision("highest"):
         yield
 
@@ -186,9 +186,9 @@ _loops_key = jax.make_user_context()
 
 @pytest.fixture
 def loops_stay_with_xla(monkeypatch):
-    from jax_cwise._core import cost
+    from jax_cwise._compiler.cuda.target import Cuda
 
-    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+    monkeypatch.setattr(Cuda, "most_equations", 0)
     with _loops_key("off"):
         yield
 

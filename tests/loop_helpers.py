@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 import jax_cwise as cwise
-from jax_cwise._compiler.loops import sizes
+from jax_cwise._compiler.cuda.target import Cuda
 
 ROWS = 37  # More than a warp, and more than a thread would sum by itself.
 
@@ -85,5 +85,5 @@ def at_each_step(*functions):
 
 @contextlib.contextmanager
 def teams_of(size):
-    with mock.patch.object(sizes, "TEAMS", (size,)):
+    with mock.patch.object(Cuda, "team_sizes", (size,)):
         yield

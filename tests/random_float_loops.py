@@ -15,7 +15,7 @@ from jax import lax
 from loop_helpers import assert_each_row_agrees, loops_in, teams_of
 
 import jax_cwise as cwise
-from jax_cwise._core import cost
+from jax_cwise._compiler.cuda.target import Cuda
 
 MOST_STEPS = 3000
 # How a row's state of a few numbers gives the one that its loop tests.
@@ -56,7 +56,7 @@ class RandomFloatLoop:
     @contextlib.contextmanager
     def setting(self):
         with (
-            mock.patch.object(cost, "LEAST_GAIN_OF_A_LOOP", 0),
+            mock.patch.object(Cuda, "least_gain", 0),
             teams_of(self.teams),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),

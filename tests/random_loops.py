@@ -17,8 +17,9 @@ from jax import lax
 from loop_helpers import assert_agree
 
 import jax_cwise as cwise
-from jax_cwise._compiler.loops import sizes
-from jax_cwise._core import cost
+from jax_cwise._compiler.cuda import prefetch
+from jax_cwise._compiler.cuda.target import Cuda
+from jax_cwise._compiler.loops.boundary import epilogue
 
 MANY, OTHER = 35, 33
 SHAPES = [(), (3,), (MANY,), (MANY,), (MANY, 3), (2, MANY), (MANY, 1, 2), (OTHER,), (MANY, OTHER)]
@@ -170,7 +171,7 @@ class RandomLoop:
             [choose(rng, kinds) for _ in range(rng.integers(n, n + 2))] for n in (1, 0, 0)
         )
         self.totals = [choose(rng, [(), (3,), (OTHER,)]) for _ in range(rng.integers(3))]
-        self.teams = choose(rng, [(1,), (1,), (4,), (16,), (64,), sizes.TEAMS])
+        self.teams = choose(rng, [(1,), (1,), (4,), (16,), (64,), Cuda.team_sizes])
         self.shapes = carries, constants, [(*shape, self.length) for shape in xs]
 
     def function(self, carries, constants, xs):
@@ -212,9 +213,10 @@ class RandomLoop:
     def setting(self):
         """Every loop that can have a kernel gets one, but for those that are slow to emulate."""
         with (
-            mock.patch.multiple(cost, LEAST_GAIN_OF_A_LOOP=0, MOST_LOOP_INSTRUCTIONS=2000),
-            mock.patch.multiple(cost, LEAST_ELEMENTS_TO_TAKE_IN=0, BYTES_OF_THE_CACHE=0),
-            mock.patch.object(sizes, "TEAMS", self.teams),
+            mock.patch.multiple(Cuda, least_gain=0, most_instructions=2000),
+            mock.patch.object(epilogue, "_LEAST_ELEMENTS", 0),
+            mock.patch.object(prefetch, "_BYTES_OF_THE_L2_CACHE", 0),
+            mock.patch.object(Cuda, "team_sizes", self.teams),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             warnings.catch_warnings(),

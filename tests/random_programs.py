@@ -25,6 +25,7 @@ from meshes import make_mesh
 from random_steps import DTYPES, WIDTH, Scope, like, wide
 
 import jax_cwise as cwise
+from jax_cwise._compiler.cuda.target import Cuda
 from jax_cwise._core import cost
 
 # The last two are large enough for several blocks to share a total.
@@ -103,13 +104,14 @@ class Program:
     def setting(self):
         limits = dict(most_bytes_to_pack=lambda: cost.MOST_PACKED_BYTES)
         # Most loops stay with XLA, so that their bodies are planned as leaves.
-        limits |= dict(MOST_LOOP_EQUATIONS=500 if self.seed % 3 == 0 else 0)
+        most_equations = 500 if self.seed % 3 == 0 else 0
         if self.is_as_if_large:
             limits |= dict(MOST_HELD_BYTES=500, MOST_LEAVES=3)
         if self.mesh_kind == "auto":  # Kernels for as few leaves as "cuda" would give.
             limits |= dict(OUR_LAUNCH=0, LEAST_LEAVES=0)
         with (
             mock.patch.multiple(cost, **limits),
+            mock.patch.object(Cuda, "most_equations", most_equations),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             warnings.catch_warnings(),

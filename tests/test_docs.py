@@ -44,5 +44,6 @@ def test_page(page, tmp_path, monkeypatch, capsys):
         exec(block, names)
     if re.search(r"print\(\w+\.explain", text):
         assert re.search(r"(kernel|loop) 1: ", capsys.readouterr().out)
-    for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", prose):
         assert (page.parent / link).exists(), link

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 import jax
-import numpy as np
 
 from jax_cwise._core import columns
 from jax_cwise._core.arguments import Implementation
@@ -18,6 +17,7 @@ T = TypeVar("T")
 Policy = Implementation | Literal["by cost"]
 
 XLA_LAUNCH = 1.3
+XLA_LAUNCH_IN_A_LOOP = 2.0  # The host makes these launches one by one.
 OUR_LAUNCH = 2.3
 BYTES_PER_MICROSECOND = 3e6
 FLOPS_PER_MICROSECOND = 4e8
@@ -58,50 +58,6 @@ LEAST_PRODUCTS_TO_OVERLAP, SHORT_PRODUCT = 100, 8  # The time includes the work 
 # Branches cannot share buffers. A program that then needs more of its device's pool does without.
 SHARE_OF_MEMORY_WITH_BRANCHES = 0.02
 
-# ---- Loops ----
-
-XLA_LAUNCH_IN_A_LOOP = 2.0  # The host makes these one by one.
-LANES = 132 * 128  # Each starts an instruction in every cycle.
-CYCLES_PER_MICROSECOND = 1750
-CYCLES_OF_A_LONE_WARP = 3  # For an instruction, when no other warp fills the waits for results.
-PASSES_OF_A_WHILE_LOOP = 10  # A guess, made alike for both sides.
-# A display's watchdog allows two seconds or more, on a GPU that may be tens of times as slow.
-LONGEST_KERNEL_BESIDE_A_DISPLAY = 50_000
-WAIT_FOR_A_RECHECK = 50  # The host must see the verdict, and so cannot run ahead of the GPU.
-LEAST_GAIN_OF_A_LOOP = 1.25  # A margin for the errors of all this.
-MOST_LOOP_INSTRUCTIONS = 3000  # NVRTC takes about two seconds over so many.
-# A long body may have more, since XLA takes as long over an equation as NVRTC does over these.
-INSTRUCTIONS_FOR_AN_EQUATION, MOST_LOOP_EQUATIONS = 4, 5000
-MOST_INSTRUCTIONS_IN_STAGES = 2500  # For a loop that is written out, with its searches counted.
-MOST_COLUMNS = 32  # A factorisation or a sort is written out for each.
-LEAST_WORK_OF_A_BRANCH = 100  # In instructions. Less is better mixed in with other work.
-REGISTERS_OF_A_THREAD, REGISTERS_FOR_ADDRESSES = 255, 12
-SLOWDOWN_BY_SPILLS = 3
-MOST_SEARCHED_ELEMENTS = 48  # A longer array that has a traced index goes to memory.
-MOST_CARRIED_ELEMENTS = 16  # A longer carry that is only indexed and updated stays in memory.
-MOST_FILLED_ELEMENTS = 64  # For each thread of a team. XLA gives a longer buffer its first values.
-MOST_LIFTED_ELEMENTS = 64  # A longer constant is read where it is used, and not kept in registers.
-MOST_ELEMENTS_IN_SOURCE = 256  # A longer constant is an operand.
-# The driver sets this much aside for every thread that the GPU can hold, outside XLA's pool.
-MOST_BYTES_OF_A_THREAD = 1024
-INSTRUCTIONS_THAT_HIDE_A_LOAD = 768
-# A kernel takes in elementwise work on its results if it has rows enough, and the work is light.
-LEAST_ELEMENTS_TO_TAKE_IN, MOST_INSTRUCTIONS_TO_TAKE_IN = 4096, 24
-BYTES_OF_A_SECTOR, BYTES_OF_THE_CACHE = 32, 50_000_000
-BYTES_IN_FLIGHT = 4_000_000  # What memory delivers while one load waits.
-# Work outside a loop gets a kernel if it has so many draws and sums, and a row is so short.
-LEAST_LAUNCHES_OF_A_REGION, MOST_ELEMENTS_IN_A_REGION = 6, 64
-# Teams.
-WARP = 32
-MOST_NARROW_ELEMENTS = 8  # Each thread of a team holds so short an array whole.
-MOST_SHARED_BYTES = 46 * 1024  # A block has 48 KB without asking, and teams are set a little apart.
-BYTES_NEAR_A_BLOCK, BYTES_OF_A_CACHE_LINE = 128 * 1024, 128  # Of the first cache.
-RESIDENT_THREADS = 132 * 512
-REGISTERS_TO_WORK_IN = 64
-CYCLES_OF_A_READ = 14  # Of a weight that has no register, among others in flight.
-INSTRUCTIONS_OF_A_TEAMS_READ = 48  # A warp may need 32 lines of the cache, each as slow as four.
-CYCLES_OF_A_SHUFFLE, CYCLES_OF_A_HANDOVER = 28, 50  # The latter is through shared memory.
-
 
 def policy_of_a_tree_op(implementation: Implementation) -> Policy:
     return implementation or "by cost"
@@ -118,12 +74,6 @@ def tree_kernel_pays(op: str, operands: Sequence[Sequence[Aval]]) -> bool:
     # Otherwise the bytes must outweigh our launch, and one for each leaf that XLA cannot fuse.
     traffic = sum(max(map(round_trip, leaf)) for leaf in leaves)
     return traffic >= OUR_LAUNCH + XLA_LAUNCH * len(leaves)
-
-
-def is_a_small_table(aval: Aval) -> bool:
-    """Whether a loop's kernel takes it into its source, if it is a constant."""
-    is_numeric = isinstance(getattr(aval, "dtype", None), np.dtype)
-    return is_numeric and 0 < bytes_of(aval) <= MOST_ELEMENTS_IN_SOURCE * aval.dtype.itemsize
 
 
 def most_bytes_to_pack() -> int:

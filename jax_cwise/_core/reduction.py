@@ -19,9 +19,9 @@ from jax_cwise._core.op import Op, is_zero, result_types, zero_tangent
 from jax_cwise._core.sharding import Aval
 
 # rule(tangents, operands, **params) -> the results' tangents
-TangentRule = Callable[..., list[Array]]
+TotalTangentRule = Callable[..., list[Array]]
 # rule(cotangents, operands, implementation) -> one operand's cotangents
-TransposeRule = Callable[[Column, list[Any], Policy], Column]
+TotalTransposeRule = Callable[[Column, list[Any], Policy], Column]
 
 
 class Reduction(Op):
@@ -38,8 +38,8 @@ class Reduction(Op):
 
     def __init__(self, name: str, definition: Callable[..., Array]) -> None:
         super().__init__(name)
-        self.tangent_rules: dict[int, TangentRule] = {}
-        self.transpose_rules: dict[int, TransposeRule] = {}
+        self.tangent_rules: dict[int, TotalTangentRule] = {}
+        self.transpose_rules: dict[int, TotalTransposeRule] = {}
 
         @inline_jit("kept", "dtype")
         def on_leaf(*operands: Array, kept: int, dtype: np.dtype) -> Array:

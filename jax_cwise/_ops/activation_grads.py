@@ -17,7 +17,7 @@ from jax_cwise._core.elementwise import Elementwise
 from jax_cwise._ops.arithmetic import divide, magnitude, times
 from jax_cwise._ops.product import product
 
-Reuse = Literal["y", "dy"] | None
+ReusedActivation = Literal["y", "dy"] | None
 
 
 def _define(
@@ -100,7 +100,11 @@ sigmoid_grad_op = _define(
 
 
 def _apply(
-    op: Elementwise, y: ArrayLike, dy: ArrayLike, implementation: Implementation, reuse: Reuse
+    op: Elementwise,
+    y: ArrayLike,
+    dy: ArrayLike,
+    implementation: Implementation,
+    reuse: ReusedActivation,
 ) -> Array:
     arguments.check_implementation(op.name, implementation)
     reused = arguments.reused_position(op.name, reuse, y=0, dy=1)
@@ -113,7 +117,11 @@ def _apply(
 
 @inline_jit("implementation", "reuse")
 def reciprocal_grad(
-    y: ArrayLike, dy: ArrayLike, *, implementation: Implementation = None, reuse: Reuse = None
+    y: ArrayLike,
+    dy: ArrayLike,
+    *,
+    implementation: Implementation = None,
+    reuse: ReusedActivation = None,
 ) -> Array:
     """The gradient of `y = 1 / x`: `-dy * conj(y)**2`, and 0 where `dy` is 0.
 
@@ -136,7 +144,11 @@ inv_grad = reciprocal_grad
 
 @inline_jit("implementation", "reuse")
 def sqrt_grad(
-    y: ArrayLike, dy: ArrayLike, *, implementation: Implementation = None, reuse: Reuse = None
+    y: ArrayLike,
+    dy: ArrayLike,
+    *,
+    implementation: Implementation = None,
+    reuse: ReusedActivation = None,
 ) -> Array:
     """The gradient of `y = sqrt(x)`: `dy / (2 * conj(y))`, and 0 where `dy` is 0.
 
@@ -151,7 +163,11 @@ def sqrt_grad(
 
 @inline_jit("implementation", "reuse")
 def rsqrt_grad(
-    y: ArrayLike, dy: ArrayLike, *, implementation: Implementation = None, reuse: Reuse = None
+    y: ArrayLike,
+    dy: ArrayLike,
+    *,
+    implementation: Implementation = None,
+    reuse: ReusedActivation = None,
 ) -> Array:
     """The gradient of `y = 1 / sqrt(x)`: `-dy * conj(y)**3 / 2`, and 0 where `dy` is 0.
 
@@ -166,7 +182,11 @@ def rsqrt_grad(
 
 @inline_jit("implementation", "reuse")
 def tanh_grad(
-    y: ArrayLike, dy: ArrayLike, *, implementation: Implementation = None, reuse: Reuse = None
+    y: ArrayLike,
+    dy: ArrayLike,
+    *,
+    implementation: Implementation = None,
+    reuse: ReusedActivation = None,
 ) -> Array:
     """The gradient of `y = tanh(x)`: `dy * (1 - y * y)`.
 
@@ -181,7 +201,11 @@ def tanh_grad(
 
 @inline_jit("implementation", "reuse")
 def sigmoid_grad(
-    y: ArrayLike, dy: ArrayLike, *, implementation: Implementation = None, reuse: Reuse = None
+    y: ArrayLike,
+    dy: ArrayLike,
+    *,
+    implementation: Implementation = None,
+    reuse: ReusedActivation = None,
 ) -> Array:
     """The gradient of `y = sigmoid(x)`: `dy * y * (1 - y)`.
 

@@ -15,7 +15,7 @@ from jax_cwise._core.compat import inline_jit
 from jax_cwise._core.cost import Policy
 from jax_cwise._core.elementwise import Elementwise
 
-Reuse = Literal["x", "y"] | None
+ReusedBranch = Literal["x", "y"] | None
 
 
 def _definition(cond: Array, x: Array, y: Array) -> Array:
@@ -35,7 +35,7 @@ def select(
     y: ArrayLike,
     *,
     implementation: Implementation = None,
-    reuse: Reuse = None,
+    reuse: ReusedBranch = None,
 ) -> Array:
     """Copies bits from `x` where `cond` holds, and otherwise from `y`.
 
@@ -61,7 +61,9 @@ def select(
 
 
 @inline_jit("implementation", "reuse")
-def _select(cond: Any, x: Any, y: Any, implementation: Implementation, reuse: Reuse) -> Array:
+def _select(
+    cond: Any, x: Any, y: Any, implementation: Implementation, reuse: ReusedBranch
+) -> Array:
     arguments.check_implementation("select", implementation)
     return select_leaves("select", cond, [("", x, y)], implementation, reuse)[0]
 
@@ -85,7 +87,7 @@ def select_leaves(
     cond: Any,
     branches: Sequence[tuple[str, Any, Any]],
     implementation: Policy,
-    reuse: Reuse,
+    reuse: ReusedBranch,
 ) -> list[Array]:
     """Selects from each `(path, x, y)` by one condition."""
     reused = arguments.reused_position(function, reuse, x=1, y=2)

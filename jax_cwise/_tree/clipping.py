@@ -17,7 +17,7 @@ from jax_cwise._ops.clip import clip_op
 from jax_cwise._tree.leaves import PyTree, flatten, naming_bad_leaves
 from jax_cwise._tree.reductions import AxisName, global_norm
 
-Reuse = Literal["tree"] | None
+ReusedTree = Literal["tree"] | None
 
 
 @naming_bad_leaves("tree.clip", "tree")
@@ -27,7 +27,7 @@ def clip(
     max: ArrayLike | None = None,
     *,
     implementation: Implementation = None,
-    reuse: Reuse = None,
+    reuse: ReusedTree = None,
 ) -> PyTree:
     """Applies `clip` with scalar bounds to every leaf. Leaves keep their dtypes.
 
@@ -52,7 +52,7 @@ def clip(
 
 
 @inline_jit("implementation", "reuse")
-def _clip(tree: PyTree, limits: Any, implementation: Implementation, reuse: Reuse) -> PyTree:
+def _clip(tree: PyTree, limits: Any, implementation: Implementation, reuse: ReusedTree) -> PyTree:
     arguments.check_implementation("tree.clip", implementation)
     reused = arguments.reused_position("tree.clip", reuse, tree=0)
     leaves, policy = flatten("tree.clip", tree), cost.policy_of_a_tree_op(implementation)
@@ -76,7 +76,7 @@ def clip_by_global_norm(
     *,
     axis_name: AxisName = None,
     implementation: Implementation = None,
-    reuse: Reuse = None,
+    reuse: ReusedTree = None,
 ) -> tuple[PyTree, Array]:
     """Scales a tree down to a norm of `max_norm`. Below that norm it keeps its bits.
 
@@ -122,7 +122,7 @@ def scale_down(
     axis_name: AxisName,
     norm_by: Implementation,
     scale_by: Implementation,
-    reuse: Reuse,
+    reuse: ReusedTree,
 ) -> tuple[PyTree, Array]:
     """`clip_by_global_norm`, with an implementation for each of its two steps."""
     reused = arguments.reused_position(function, reuse, tree=1)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jax_cwise._core import arguments, cost
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.compat import inline_jit
-from jax_cwise._ops.select import Reuse, select_leaves, typed_int
+from jax_cwise._ops.select import ReusedBranch, select_leaves, typed_int
 from jax_cwise._tree.leaves import PyTree, naming_bad_leaves, refuse_packed
 
 
@@ -20,7 +20,7 @@ def select(
     y: PyTree,
     *,
     implementation: Implementation = None,
-    reuse: Reuse = None,
+    reuse: ReusedBranch = None,
 ) -> PyTree:
     """Applies `select` with one condition to every pair of leaves.
 
@@ -52,7 +52,9 @@ def select(
 
 
 @inline_jit("implementation", "reuse")
-def _select(cond: Any, x: PyTree, y: PyTree, implementation: Implementation, reuse: Reuse) -> Any:
+def _select(
+    cond: Any, x: PyTree, y: PyTree, implementation: Implementation, reuse: ReusedBranch
+) -> Any:
     if getattr(cond, "ndim", 0) > 0:  # A scalar picks a whole tree, however that is stored.
         refuse_packed("tree.select", "x", x)
     branches = list(zip(_paths(x), jax.tree.leaves(x), jax.tree.leaves(y), strict=True))

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jax_cwise._compiler.cuda import compiler, launch
 from jax_cwise._compiler.leaves.codegen import generate, patterns, source
 from jax_cwise._compiler.leaves.codegen.call import Leaf, Twins
-from jax_cwise._compiler.leaves.codegen.program import Program, Slab
+from jax_cwise._compiler.leaves.codegen.program import LeafProgram, Slab
 from jax_cwise._core import routes
 from jax_cwise._core.native import target_name
 
@@ -121,7 +121,7 @@ def run_generated(call, shared, leaves):
 
 @pytest.mark.x64
 def test_generated_code_is_never_given_narrower_scalars_than_it_reads():
-    call = [Twins(Program((), (np.dtype("f8"),), (), ("s0",)), [Leaf(())] * 2, per_leaf={0})]
+    call = [Twins(LeafProgram((), (np.dtype("f8"),), (), ("s0",)), [Leaf(())] * 2, per_leaf={0})]
     assert run_generated(call, [np.ones(2, "f8")], [[], []])
     with pytest.raises(Exception, match="2 elements of 8 bytes"):
         run_generated(call, [np.ones(2, "f4")], [[], []])
@@ -129,12 +129,14 @@ def test_generated_code_is_never_given_narrower_scalars_than_it_reads():
 
 def test_generated_code_is_never_given_a_shorter_broadcast_or_history_than_it_reads():
     f4, row = np.dtype("f4"), np.int32(0)
-    by_column = [Twins(Program((f4,), (), (), ("a0",)), [Leaf((3, 8), [patterns.of((3, 8), [1])])])]
+    by_column = [
+        Twins(LeafProgram((f4,), (), (), ("a0",)), [Leaf((3, 8), [patterns.of((3, 8), [1])])])
+    ]
     assert run_generated(by_column, [], [[np.ones(8, f4)]])
     with pytest.raises(Exception, match="8 elements of 4 bytes"):
         run_generated(by_column, [], [[np.ones(3, f4)]])
 
-    picks = Program((f4,), (row.dtype,), (), ("a0",), slabs_read=(Slab(0, "s0"),))
+    picks = LeafProgram((f4,), (row.dtype,), (), ("a0",), slabs_read=(Slab(0, "s0"),))
     history = [Twins(picks, [Leaf((8,), [None], slabs=[5])])]
     assert run_generated(history, [row], [[np.ones((5, 8), f4)]])
     with pytest.raises(Exception, match="40 elements of 4 bytes"):
@@ -144,7 +146,7 @@ def test_generated_code_is_never_given_a_shorter_broadcast_or_history_than_it_re
 @pytest.mark.parametrize("value", [1, -1])
 def test_the_emulator_notices_an_element_that_nobody_wrote(kernel_calls, monkeypatch, value):
     """It starts results with the bits of -1, which may also be their right value."""
-    fill = [Twins(Program.filling(np.dtype("i4")), [Leaf((9,))])]
+    fill = [Twins(LeafProgram.filling(np.dtype("i4")), [Leaf((9,))])]
     with jax.default_device(jax.devices("cpu")[0]):
         assert run_generated(fill, [np.int32(value)], [[]]) == (value > 0)
         write = source.write

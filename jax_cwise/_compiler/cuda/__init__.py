@@ -1,5 +1,8 @@
-"""What any generated kernel needs, whatever it computes.
+"""The target for NVIDIA's GPUs, and what the kernels of leaves share with it.
 
-`scalars` writes numbers and their types in C++, and `records` the structs in a kernel's argument.
-`compiler` has `nvrtc` compile in the background, and `launch` emits the custom call.
+`target` has the limits, and `prices` the estimates of time. The last passes on a loop's program are
+`shared_memory`, `unroll_while` and `prefetch`, and `renderer` then writes it as CUDA.
+
+For any kernel, `expressions` and `scalars` write arithmetic and numbers in C++, and `records` the
+structs in its argument. `compiler` runs `nvrtc` in the background, and `launch` emits the call.
 """

@@ -16,7 +16,7 @@ Code = Mapping[str, concurrent.futures.Future[dict[str, Any]]]
 
 @contextlib.contextmanager
 def compiling(sources: Iterable[str], targets: Sequence[int | None]) -> Iterator[Code]:
-    """`targets` are those of `routes.targets`."""
+    """Yields the code of each source, for the compute capabilities from `routes.targets`."""
     with concurrent.futures.ThreadPoolExecutor(_MOST_THREADS, "jax_cwise") as pool:
         yield {source: pool.submit(_code, source, targets) for source in dict.fromkeys(sources)}
 

@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cached(compile_code: Callable[[], bytes], inputs: object) -> bytes:
-    """`repr(inputs)` must hold all that the code depends on."""
+    """Returns the code, compiling it on a miss. `repr(inputs)` must hold all that it depends on."""
     folder = compat.option("jax_compilation_cache_dir")
     if not (_JaxCache and folder and compat.option("jax_enable_compilation_cache")):
         return compile_code()
@@ -37,7 +37,7 @@ def cached(compile_code: Callable[[], bytes], inputs: object) -> bytes:
 
 
 def _look_up(cache: Any, key: str) -> tuple[str, bytes | None]:
-    """The name and code of a sound entry, or else a name that is free.
+    """Returns the name and code of a sound entry, or else a name that is free.
 
     JAX never replaces an entry, so one that is damaged or half written gets a successor.
     """

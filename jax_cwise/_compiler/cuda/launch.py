@@ -18,7 +18,7 @@ class Launch(NamedTuple):
     argument: Encoded
 
 
-class Buffers(NamedTuple):
+class BufferGroup(NamedTuple):
     operands: list[Buffer]
     results: list[Buffer]
 
@@ -30,14 +30,17 @@ class Kernel(NamedTuple):
     threads: int
     argument_words: int
     launches: Sequence[Launch]
-    shared: Buffers  # These overlap nothing.
-    groups: Sequence[Buffers]  # Within each, a result may take the place of an operand.
+    shared: BufferGroup  # These overlap nothing.
+    groups: Sequence[BufferGroup]  # Within each, a result may take the place of an operand.
     aliases: Mapping[Buffer, Buffer]  # For operands, the results that do.
     scratch: Buffer | None = None  # One of the shared results.
 
 
 def call(kernel: Kernel, code: Code, arrays: Sequence[Array]) -> list[Array]:
-    """Takes the shared operands and then each group's, and gives results likewise, less scratch."""
+    """Calls the kernel. Operands and results are the shared ones and then each group's.
+
+    The scratch buffer is not returned.
+    """
     operands, results = map(columns.join, zip(kernel.shared, *kernel.groups, strict=True))
     positions = {x: i for buffers in (operands, results) for i, x in enumerate(buffers)}
     aliases = {positions[operand]: positions[result] for operand, result in kernel.aliases.items()}
@@ -68,11 +71,11 @@ def _attributes(kernel: Kernel, counts: dict[Buffer, Any]) -> dict[str, Any]:
         for x in argument.patches
     ]
     groups = [group for group in kernel.groups if group.operands or group.results]
-    for own in map(columns.join, groups):  # A symbolic size is that of the group's first buffer.
-        counts |= {x: -numbers[own[0]] for x in own if not isinstance(counts[x], int)}
+    for group in map(columns.join, groups):  # A symbolic size is that of the group's first buffer.
+        counts |= {x: -numbers[group[0]] for x in group if not isinstance(counts[x], int)}
     sizes = [(launch.blocks, len(launch.argument.words)) for launch in kernel.launches]
     return dict(
-        words=np.array([word for own in arguments for word in own.words], np.uint64).tobytes(),
+        words=np.array([word for x in arguments for word in x.words], np.uint64).tobytes(),
         patches=np.array(patches, np.int32).tobytes(),
         launches=np.array(sizes, np.uint32).tobytes(),
         threads=np.int64(kernel.threads),

@@ -41,7 +41,7 @@ def version() -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=512)
 def compile_source(source: str, capability: int | None) -> Image:
-    """Machine code for a GPU that NVRTC knows, and otherwise PTX for the driver to finish."""
+    """Returns machine code for a GPU that NVRTC knows, or else PTX for the driver to finish."""
     known = _known_capabilities()
     target = max(c for c in known if c <= (capability or native.OLDEST_CAPABILITY))
     kind, architecture = ("CUBIN", "sm") if target == capability else ("PTX", "compute")
@@ -68,15 +68,8 @@ def full_version() -> bytes:
 def _compile(source: str, headers: Mapping[str, str], options: Sequence[str], kind: str) -> bytes:
     program = ctypes.c_void_p()
     texts, names = _strings(*headers.values()), _strings(*headers)
-    _call(
-        "nvrtcCreateProgram",
-        ctypes.byref(program),
-        source.encode(),
-        b"fused.cu",
-        len(names),
-        texts,
-        names,
-    )
+    arguments = source.encode(), b"fused.cu", len(names), texts, names
+    _call("nvrtcCreateProgram", ctypes.byref(program), *arguments)
     try:
         if nvrtc_library.load().nvrtcCompileProgram(program, len(options), _strings(*options)):
             log = _read(program, "ProgramLog").decode().rstrip("\0")

@@ -72,7 +72,7 @@ def encode(record: Record) -> Encoded:
 
 
 def _widest_first(record: Record) -> list[Field]:
-    """In this order, C++ puts no padding between them."""
+    """Sorts the fields so that C++ puts no padding between them."""
     return sorted(record, key=_bytes_of, reverse=True)
 
 

@@ -37,7 +37,7 @@ def bits_of(array: np.ndarray) -> np.ndarray:
 
 
 def literal_text(value: np.ndarray) -> str:
-    """An expression with exactly the value's bits."""
+    """Returns a C++ expression with exactly the value's bits."""
     if value.dtype.kind == "c":
         parts = (literal_text(np.asarray(part)) for part in (value.real, value.imag))
         return f"{ALL_C_TYPES[value.dtype]}({', '.join(parts)})"

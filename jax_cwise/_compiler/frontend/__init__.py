@@ -1,10 +1,10 @@
 """From a user's function to a primitive, and from that to a lowered program.
 
-Tracing: `api` and `jit` trace a function into the `primitive`, with the help of `calls`,
-`nnx` and `sharing`. `changes` and `lost_updates` notice what tracing would lose.
+Tracing: `api` and `jit` trace a function into the `primitive`, with the help of `calls`, `nnx` and
+`sharing`. `changes` and `lost_updates` detect mutations that tracing would lose.
 
-Lowering: `lowering` has a plan made from what the `caller` says of the arguments. `execute` runs
-it in an `environment`, with its `loops`, and with a kernel on each of the `shards`. `repeats`
-guards the results, and `graphs` chooses XLA's settings. `explain` gives the same plan its
-`wording`, and `packs` gives a lone `pack` or `unpack` a plan.
+Lowering: `lowering` asks for a plan, given the donations and shardings that `caller` finds.
+`execute` traces that plan, using `environment`, `loops` and `shards`. `repeats` works round a bug
+of XLA's, and `graphs` chooses XLA's settings for CUDA graphs. `explain` reports the plan in the
+sentences of `wording`. `packs` plans a `pack` or `unpack` outside any fused function.
 """

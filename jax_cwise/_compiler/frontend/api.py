@@ -15,18 +15,18 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
-Reuse = str | int | Iterable[str | int]
+ReusedParameters = str | int | Iterable[str | int]
 
 
 class Fused(Protocol[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
-        """Which work becomes kernels on a GPU, over how many leaves, and why the rest does not."""
+        """Says which work becomes kernels on a GPU, and why the rest stays with XLA."""
         ...
 
     def generated_source(self, *args: P.args, **kwargs: P.kwargs) -> str:
-        """The CUDA source of the kernels that `explain` lists."""
+        """Returns the CUDA source of the kernels that `explain` lists."""
         ...
 
 
@@ -36,14 +36,14 @@ class _Decorator(Protocol):
 
 @overload
 def fuse(
-    fn: Callable[P, T], *, reuse: Reuse = (), implementation: Implementation = None
+    fn: Callable[P, T], *, reuse: ReusedParameters = (), implementation: Implementation = None
 ) -> Fused[P, T]: ...
 @overload
-def fuse(*, reuse: Reuse = (), implementation: Implementation = None) -> _Decorator: ...
+def fuse(*, reuse: ReusedParameters = (), implementation: Implementation = None) -> _Decorator: ...
 def fuse(
     fn: Callable[..., Any] | None = None,
     *,
-    reuse: Reuse = (),
+    reuse: ReusedParameters = (),
     implementation: Implementation = None,
 ) -> Any:
     """Makes the arithmetic that `fn` repeats for every leaf of a pytree run as one kernel.
@@ -102,7 +102,7 @@ def fuse(
 def _traced(
     fn: Callable[..., Any], reuse: tuple[Any, ...], implementation: Implementation
 ) -> tuple["_Traced", "_Traced"]:
-    """The function for calls without NNX objects, and the one for `nnx.call`."""
+    """Returns the function for calls without NNX objects, and the one for `nnx.call`."""
     reused_in = _reuse_finder(fn, reuse)
 
     def reused_leaves(args: Any, kwargs: Any) -> list[Any]:
@@ -152,12 +152,11 @@ class _Traced:
     def describe(self, describe_plan: explain.Describer, /, *args: Any, **kwargs: Any) -> str:
         frame, arrays = calls.split_arguments(args, kwargs)
         args, kwargs = frame.named(arrays, args, kwargs)
-        return explain.lowering(
-            compat.jit(self._on_arrays_alone(frame)), args, kwargs, describe_plan
-        )
+        jitted = compat.jit(self._on_arrays_alone(frame))
+        return explain.lowering(jitted, args, kwargs, describe_plan)
 
     def _on_arrays_alone(self, frame: calls.Frame) -> Callable[..., Any]:
-        """The fused function, for the arguments that `Frame.named` gives."""
+        """Returns the fused function, for the arguments that `Frame.named` gives."""
 
         @functools.wraps(self._fn, updated=())
         def unfused(*args: Any, **kwargs: Any) -> Any:
@@ -173,7 +172,7 @@ class _Traced:
 
 
 def _reuse_finder(fn: Callable[..., Any], reuse: tuple[Any, ...]) -> Callable[[Any, Any], Any]:
-    """The function that picks the arguments which `reuse` means from a call's."""
+    """Returns a function that picks, from a call's arguments, those that `reuse` names."""
     if not reuse:
         return lambda args, kwargs: ()
     signature = inspect.signature(fn)

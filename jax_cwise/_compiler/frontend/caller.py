@@ -1,8 +1,8 @@
-"""What the program's `jit` says of a fused function's operands: their donation and sharding.
+"""Reads what the enclosing `jit` says of a fused function's operands: their donation and sharding.
 
-No type holds that, but JAX writes it on the arguments of the module's main function. What the
-program closes over is a constant there. Any other operand has nothing said of it, which costs speed
-at most.
+No type holds these facts, but JAX writes them on the arguments of the module's main function. What
+the program closes over is a constant there. Nothing is known of any other operand, which can only
+cost speed.
 """
 
 import collections
@@ -15,8 +15,8 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
-from jax_cwise._compiler.ir.setting import Argument, Reuse, Setting, Spread
-from jax_cwise._core import cost, routes, sharding
+from jax_cwise._compiler.ir.setting import Argument, AutoSharding, Reuse, Setting, is_a_small_table
+from jax_cwise._core import routes, sharding
 from jax_cwise._core.arguments import Implementation
 from jax_cwise._core.custom_call import main_function_of
 from jax_cwise._core.sharding import Aval
@@ -37,22 +37,14 @@ def setting(
 
     def argument(x: Any, aval: Aval, is_named: bool) -> Argument:
         unnamed = (Reuse.YES if is_whole else Reuse.IF_ADDED_TO) if is_donated(x) else Reuse.NO
-        own = Reuse.YES if is_named else unnamed
-        return Argument(_name(x), own, _spread(x, mesh), _contents(x, aval))
+        allowed = Reuse.YES if is_named else unnamed
+        return Argument(_name(x), allowed, _auto_sharding(x, mesh), _contents(x, aval))
 
     arguments = list(map(argument, operands, ctx.avals_in, reuse))
     replaced = _pair_as_jit_does(ctx, operands) if is_whole else {}
     is_lost = mesh is None and not routes.sees_whole_arrays(ctx)
     is_a_program = is_whole and routes.is_for_one_device(ctx)
-    return Setting(
-        implementation,
-        arguments,
-        replaced,
-        mesh,
-        is_lost,
-        is_a_program=is_a_program,
-        has_time_limit=routes.has_time_limit(ctx),
-    )
+    return Setting(implementation, arguments, replaced, mesh, is_lost, is_a_program=is_a_program)
 
 
 def is_donated(operand: Any) -> bool:
@@ -61,19 +53,18 @@ def is_donated(operand: Any) -> bool:
 
 
 def buffer_kind(aval: Aval) -> tuple[Any, Any] | None:
-    """`jit` gives a donated buffer to a result of the same kind. A token has none."""
+    """Returns the shape and dtype by which `jit` pairs donations, or None for a token."""
     return (aval.shape, aval.dtype) if hasattr(aval, "dtype") else None
 
 
 def _is_whole_program(ctx: mlir.LoweringRuleContext, operands: Sequence[Any]) -> bool:
-    """Whether the call takes the program's arguments, in order, and seems to give its results."""
+    """Returns whether the call takes the program's arguments in order, and gives its results."""
     passed = [x for x in operands if main_function_of(x) is not None]
     positions = [x.arg_number for x in passed]
     if not passed or positions != sorted(positions):
         return False
-    returned = ir.FunctionType(
-        ir.TypeAttr(main_function_of(passed[0]).attributes["function_type"]).value
-    )
+    signature = main_function_of(passed[0]).attributes["function_type"]
+    returned = ir.FunctionType(ir.TypeAttr(signature).value)
     shapes = [tuple(t.shape) for t in returned.results if isinstance(t, ir.RankedTensorType)]
     results: Sequence[Aval] = list(filter(buffer_kind, ctx.avals_out or ()))
     # A key has further axes in memory.
@@ -102,14 +93,13 @@ def _attributes(operand: Any) -> Any:
 
 
 def _name(operand: Any) -> str:
-    return (
-        getattr(operand.location, "name_str", "") if main_function_of(operand) is not None else ""
-    )
+    is_an_argument = main_function_of(operand) is not None
+    return getattr(operand.location, "name_str", "") if is_an_argument else ""
 
 
 def _contents(operand: Any, aval: Aval) -> np.ndarray | None:
     maker = getattr(operand, "owner", None)
-    if not isinstance(maker, stablehlo.ConstantOp) or not cost.is_a_small_table(aval):
+    if not isinstance(maker, stablehlo.ConstantOp) or not is_a_small_table(aval):
         return None
     is_readable = issubclass(aval.dtype.type, np.bool_ | np.integer | np.floating)  # By MLIR.
     return np.array(maker.value) if is_readable else None
@@ -117,9 +107,8 @@ def _contents(operand: Any, aval: Aval) -> np.ndarray | None:
 
 def _stated_sharding(operand: Any) -> Any:
     attributes = _attributes(operand)
-    return (
-        sdy.TensorShardingAttr(attributes["sdy.sharding"]) if "sdy.sharding" in attributes else None
-    )
+    is_stated = "sdy.sharding" in attributes
+    return sdy.TensorShardingAttr(attributes["sdy.sharding"]) if is_stated else None
 
 
 def _axes_of(stated: Any) -> dict[str, int]:
@@ -128,21 +117,19 @@ def _axes_of(stated: Any) -> dict[str, int]:
 
 
 def _stated_mesh(operands: Sequence[Any]) -> AbstractMesh | None:
-    """The mesh of `in_shardings`, for arguments whose own types have none."""
+    """Returns the mesh of `in_shardings`, for arguments whose types have none."""
     stated = filter(None, map(_stated_sharding, operands))
     axes = next(filter(None, map(_axes_of, stated)), None)
-    return (
-        AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes))
-        if axes
-        else None
-    )
+    if not axes:
+        return None
+    return AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes))
 
 
-def _spread(operand: Any, mesh: Any) -> Spread | None:
+def _auto_sharding(operand: Any, mesh: Any) -> AutoSharding | None:
     if mesh is None or (stated := _stated_sharding(operand)) is None:
         return None
     dimensions = list(map(sdy.DimensionShardingAttr, stated.dimension_shardings))
     axes = tuple(tuple(sdy.AxisRefAttr(axis).name for axis in d.axes) for d in dimensions)
     if any(axes) and _axes_of(stated) != dict(mesh.shape):
         return None
-    return Spread(axes, is_certain=all(d.is_closed for d in dimensions))
+    return AutoSharding(axes, is_certain=all(d.is_closed for d in dimensions))

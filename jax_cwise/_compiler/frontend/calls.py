@@ -1,4 +1,4 @@
-"""Takes the leaves that are no arrays out of a call, and puts them back."""
+"""Takes the leaves that are not arrays out of a call, and puts them back."""
 
 import dataclasses
 import inspect
@@ -28,12 +28,11 @@ class Frame:
 
     def fill(self, arrays: Iterable[Any]) -> Any:
         remaining = iter(arrays)
-        return self.structure.unflatten(
-            [next(remaining) if other is None else other[0] for other in self.others]
-        )
+        leaves = [next(remaining) if other is None else other[0] for other in self.others]
+        return self.structure.unflatten(leaves)
 
     def named(self, arrays: Iterable[Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """The call with only its arrays, under the paths that they have in `args` and `kwargs`.
+        """Returns the call with only its arrays, under their paths in `args` and `kwargs`.
 
         A user's own classes might not take a placeholder for their other leaves.
         """
@@ -82,9 +81,7 @@ def split_result(result: Any, arguments: Frame) -> tuple[Frame, list[Any]]:
     passed = {id(other[0]) for other in arguments.others if other is not None}
     leaves, structure = jax.tree.flatten(result)
     pairs = zip(leaves, frameworks.numbers_that_are_data(result), strict=True)
-    are_arrays = [
-        isinstance(x, _TRACED) or (is_data and id(x) not in passed) for x, is_data in pairs
-    ]
+    are_arrays = [isinstance(x, _TRACED) or (data and id(x) not in passed) for x, data in pairs]
     return _split(leaves, structure, are_arrays)
 
 

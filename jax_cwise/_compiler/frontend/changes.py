@@ -28,7 +28,7 @@ def call_losing_nothing(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _contents(tree: Any) -> dict[tuple[Any, ...], Any]:
-    """A tree's leaves by their paths, and the traced attributes of its plain objects."""
+    """Returns a tree's leaves by their paths, and the traced attributes of its plain objects."""
     leaves = jax.tree.leaves_with_path(tree, frameworks.is_of_nnx)
     # Changes to NNX's objects are kept.
     found = {path: x for path, x in leaves if not frameworks.is_of_nnx(x)}

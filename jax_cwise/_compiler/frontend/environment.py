@@ -31,7 +31,7 @@ class Environment:
         self._arrays.update({value: _Element(vector, i) for i, value in enumerate(values)})
 
     def read(self, value: Value, aval: Aval | None = None) -> Array:
-        """A value as an array, with the shape, sharding and varying axes of `aval` if given."""
+        """Returns the value's array, with the shape, sharding and varying axes of any `aval`."""
         x = self._arrays.get(value, value.constant)
         if isinstance(x, _Element):
             x = lax.index_in_dim(x.vector, x.position, keepdims=False)
@@ -45,7 +45,7 @@ class Environment:
         return sharding.vary(shapes.broadcast_to(x, aval), aval.manual_axis_type.varying)
 
     def stack(self, values: Sequence[Value]) -> Array:
-        """Scalars as a vector. Elements and literals cost no equation each."""
+        """Returns the scalars as a vector, with no equation for an element or a literal."""
         parts: list[Any] = []
         places: dict[Value, int] = {}  # In the parts, end to end.
         starts: dict[int, int] = {}

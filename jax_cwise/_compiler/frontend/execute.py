@@ -1,6 +1,7 @@
 """Runs a plan on traced arrays, which leaves the rewritten jaxpr in the trace."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +18,13 @@ from jax_cwise._compiler.frontend.environment import Environment, bind
 from jax_cwise._compiler.ir import bodies, faults
 from jax_cwise._compiler.ir.graph import Jaxpr, Node
 from jax_cwise._compiler.ir.primitives import REDUCTION_OF
-from jax_cwise._compiler.leaves.plan import Form, KernelStep, LoopStep, Plan, XlaStep
-from jax_cwise._core import compat, precision, routes, sharding
+from jax_cwise._compiler.plan import Form, KernelStep, LoopStep, Plan, XlaStep
+from jax_cwise._core import compat, precision, sharding
 
 
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, plan: Plan) -> Any:
-    """The kernels of the plan and of its bodies all start to compile before the first is needed."""
-    with compiler.compiling(plan.sources, routes.targets(ctx)) as code:
+    """Lowers the plan. All of its kernels start to compile before the first is needed."""
+    with plan.target.compiling(ctx, plan.sources) as code:
         return _Lowering(plan, code)(ctx, *args)
 
 
@@ -53,7 +54,7 @@ class _Lowering:
             raise _TracingFailed(error) from error
 
     def _run_steps(self, args: Sequence[Array]) -> list[Array]:
-        plan, env = self.plan, Environment()  # That holds tracers, and must not outlive the trace.
+        plan, env = self.plan, Environment()  # Its tracers must not outlive the trace.
         env.write(plan.graph.inputs if plan.graph else (), args)
         env.write(plan.zeros, (jnp.zeros(x.shape, x.aval.dtype) for x in plan.zeros))
         for step in plan.steps:
@@ -86,7 +87,8 @@ class _Lowering:
         operands = list(map(env.read, node.inputs, (var.aval for var in node.eqn.invars)))
         avals = [var.aval for var in node.eqn.outvars]
         with node.eqn.ctx.manager:
-            env.write(node.outputs, loops.run(step.loop, self._code, mesh, operands, avals))
+            call = functools.partial(self.plan.target.launch, step.loop.kernel, self._code)
+            env.write(node.outputs, loops.run(step.loop, call, mesh, operands, avals))
 
     def _results_of(self, step: XlaStep, env: Environment) -> list[Array]:
         (node,), eqn = step.nodes, step.nodes[0].eqn
@@ -103,7 +105,7 @@ class _Lowering:
         return bind(eqn, args)
 
     def _jaxpr_of(self, plan: Plan) -> Jaxpr:
-        """One of a body's type that runs its plan."""
+        """Returns a jaxpr with the body's type, which runs the body's plan."""
         if not plan.rewrites:
             return plan.jaxpr
         body = plan.jaxpr.jaxpr
@@ -117,12 +119,11 @@ class _Lowering:
             effects=body.effects,
             source_info=source_info_util.new_source_info(),
         )
-        return ClosedJaxpr(
-            body.replace(constvars=[], invars=body.invars, eqns=[eqn], outvars=results), ()
-        )
+        running = body.replace(constvars=[], invars=body.invars, eqns=[eqn], outvars=results)
+        return ClosedJaxpr(running, ())
 
 
-# It stands for a body's plan until JAX lowers the body, with whatever named axes that has.
+# A stand-in for a body's plan, until JAX lowers the body with its named axes in scope.
 _plan_p = Primitive("cwise_plan")
 _plan_p.multiple_results = True
 _plan_p.def_effectful_abstract_eval(
@@ -133,7 +134,7 @@ mlir.register_lowering(_plan_p, lambda ctx, *args, lowering: lowering(ctx, *args
 
 def _run_on_vectors(nodes: Sequence[Node], env: Environment) -> None:
     operands = zip(*(node.inputs for node in nodes), strict=True)
-    vectors = [env.stack(own) if len(set(own)) > 1 else env.read(own[0]) for own in operands]
+    vectors = [env.stack(x) if len(set(x)) > 1 else env.read(x[0]) for x in operands]
     result = _bind_at(nodes[0].eqn, vectors, (len(nodes),))
     env.write_elements([node.outputs[0] for node in nodes], result)
 
@@ -149,6 +150,6 @@ def _located(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[None]:
 
 
 def _bind_at(eqn: Any, args: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    """An elementwise equation at another shape than it was traced with."""
+    """Binds an elementwise equation at another shape than it was traced with."""
     varying = eqn.outvars[0].aval.manual_axis_type.varying
     return bind(eqn, [sharding.vary(jnp.broadcast_to(x, shape), varying) for x in args])[0]

@@ -1,4 +1,4 @@
-"""A plan in words.
+"""Reports a plan in words.
 
 To report the very plan that would run, this lowers the function, and stops once the plan is made.
 """
@@ -13,8 +13,9 @@ from typing import Any
 
 from jax_cwise._compiler.frontend import graphs, wording
 from jax_cwise._compiler.ir.graph import Node, Value
-from jax_cwise._compiler.leaves.plan import KernelStep, Plan
-from jax_cwise._compiler.loops.plan import LoopPlan, Refusal
+from jax_cwise._compiler.ir.refusal import Refusal
+from jax_cwise._compiler.loops.plan import LoopPlan
+from jax_cwise._compiler.plan import KernelStep, Plan
 from jax_cwise._core import cost
 from jax_cwise._tree import seal
 
@@ -78,8 +79,8 @@ def _host(plan: Plan) -> Iterator[str]:
     yield f"buffers: {len(arguments)} in, {len(results)} out"
     host, gpu = cost.host_time_that_packing_saves(arguments, results), plan.microseconds
     if host > max(gpu / 2, cost.NEGLIGIBLE_HOST_TIME):
-        names = {step.nodes[0].name for own in plan.with_bodies for step in own.xla_steps}
-        names.update(x.loop.name for own in plan.with_bodies for x in own.loops)
+        names = {step.nodes[0].name for inner in plan.with_bodies for step in inner.xla_steps}
+        names.update(x.loop.name for inner in plan.with_bodies for x in inner.loops)
         unknown = ", if each while_loop ends soon" if "while" in names else ""
         yield (
             f"  the small ones cost the host about {host:.0f} us a call, which is likely to hide "
@@ -107,8 +108,8 @@ def _work(plan: Plan) -> str:
         lines += [f"  to do: {advice}"] if advice else []
 
     for step in plan.xla_steps:
-        for body, own in zip(step.nodes[0].bodies, step.bodies, strict=True):
-            text = "\n".join([*_refusal(step.refusal), _work(own)])
+        for body, inner in zip(step.nodes[0].bodies, step.bodies, strict=True):
+            text = "\n".join([*_refusal(step.refusal), _work(inner)])
             lines += [f"{body.label}:", textwrap.indent(text, "  ")]
     return "\n".join(lines)
 
@@ -121,7 +122,7 @@ def _kernel(plan: Plan, number: int, step: KernelStep) -> Iterator[str]:
         else:
             arrays = f"arrays in: {arrays_in}, out: {arrays_out}"
             yield f"kernel {number}: {len(leaves)} leaves; {arrays}; {work}"
-            yield f"  leaves: {_some([_name_of(own, plan) for own in leaves])}"
+            yield f"  leaves: {_some([_name_of(x, plan) for x in leaves])}"
         if nodes and (line := _users_line(nodes[-1])):
             yield f"  from {line}"
     yield _launches(plan, len(step.kernel.launches), step.replaced)
@@ -131,19 +132,16 @@ def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
     length = loop.loop.eqn.params.get("length")
     steps = "while_loop" if length is None else f"scan of {length} steps"
     steps = "row work, done once" if loop.is_a_region else steps
-    team = "a thread" if loop.team == 1 else f"{loop.team} threads"
-    rows = (
-        f"{' x '.join(map(str, loop.rows))} rows, {team} for each"
-        if loop.rows
-        else f"1 row, in {team}"
-    )
+    team = "a thread" if loop.team_size == 1 else f"{loop.team_size} threads"
+    grid = " x ".join(map(str, loop.grid))
+    rows = f"{grid} rows, {team} for each" if grid else f"1 row, in {team}"
     yield f"loop {number}: {steps}; {rows}; state: {loop.state}; registers: about {loop.registers}"
     if line := _users_line(loop.loop):
         yield f"  from {line}"
     if sums := sum(bool(result.summed_axes) for result in loop.results):
         yield f"  sums over rows, which XLA finishes afterwards: {sums}"
     if loop.has_checks:
-        overrun = " or is about to overrun the display's time limit" * plan.setting.has_time_limit
+        overrun = " or is about to overrun the display's time limit" * bool(plan.target.time_limit)
         yield f"  if a row fails a check{overrun}, XLA runs the loop again"
     if any(result.is_rechecked for result in loop.results):
         yield "  if a scaled sum over rows is not finite, XLA computes it again"
@@ -177,7 +175,7 @@ def _buffers(plan: Plan) -> Iterator[str]:
 
 
 def _name_of(arrays: Sequence[Value], plan: Plan) -> str:
-    """The shortest name of an argument among the arrays, or else their type."""
+    """Returns the shortest name of an argument among the arrays, or else their type."""
     names = filter(None, map(plan.names.get, arrays))
     return min(names, key=len, default=arrays[0].aval.str_short(True))
 
@@ -192,7 +190,7 @@ def _names(nodes: Iterable[Node]) -> str:
 
 
 def _users_line(node: Node) -> str | None:
-    """The innermost line that is in no installed package."""
+    """Returns the innermost line of the node's traceback that is in no installed package."""
     traceback: Any = node.origin.traceback
     for frame in traceback.frames if traceback else ():
         if "-packages" not in frame.file_name and not frame.file_name.startswith(_PACKAGE):

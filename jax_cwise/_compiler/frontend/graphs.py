@@ -12,8 +12,9 @@ from jax_cwise._compiler.frontend.environment import bind
 from jax_cwise._compiler.ir import faults, primitives
 from jax_cwise._compiler.ir.graph import Node
 from jax_cwise._compiler.ir.primitives import REDUCTION_OF, Trait
-from jax_cwise._compiler.leaves.plan import Plan, XlaStep
-from jax_cwise._compiler.loops import definitions
+from jax_cwise._compiler.kernel.target import ASSUMED_ITERATIONS
+from jax_cwise._compiler.loops.nest import definitions
+from jax_cwise._compiler.plan import Plan, XlaStep
 from jax_cwise._core import compat, compiler_options, cost
 
 _CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
@@ -29,7 +30,7 @@ _WITH_LOOPS = {
 
 
 class Graphs(enum.Enum):
-    """Each has its compiler options."""
+    """The ways to build CUDA graphs. The value of each is its compiler options."""
 
     CONCURRENT = _CONCURRENT
     WITH_LOOPS = _CONCURRENT | _WITH_LOOPS
@@ -69,7 +70,7 @@ def _by_estimated_time(plan: Plan) -> Graphs | None:
 
 
 def calls_a_foreign_kernel(plan: Plan) -> bool:
-    """Foretells what `compiler_options` finds in the module, from the unknown equations alone."""
+    """Predicts what `compiler_options` will find in the module, by lowering unknown equations."""
     unknown = (x for x in _equations_in(plan.jaxpr.jaxpr) if not primitives.name_of(x.primitive))
     for eqn in {(x.primitive, x.params.get("target_name")): x for x in unknown}.values():
         with contextlib.suppress(Exception):  # A callback, for one, needs the GPU to be lowered.
@@ -81,14 +82,12 @@ def calls_a_foreign_kernel(plan: Plan) -> bool:
 
 
 def _is_too_short_for_a_graph(plan: Plan) -> bool:
-    is_all_kernels = not any(
-        step.bodies or step.nodes[0].has(Trait.PRODUCT) for step in plan.xla_steps
-    )
+    is_all_kernels = not any(x.bodies or x.nodes[0].has(Trait.PRODUCT) for x in plan.xla_steps)
     return is_all_kernels and 0 < len(plan.kernels) < cost.LAUNCHES_OF_A_GRAPH
 
 
 def _has_large_arrays(plan: Plan) -> bool:
-    nodes = (x for own in plan.with_bodies for step in own.xla_steps for x in step.nodes)
+    nodes = (x for inner in plan.with_bodies for step in inner.xla_steps for x in step.nodes)
     in_memory = (x for node in nodes if node.has(Trait.PRODUCT | Trait.LOOP) for x in node.outputs)
     return any(cost.bytes_of(x.aval) > cost.MOST_HELD_BYTES for x in in_memory)
 
@@ -98,7 +97,7 @@ def _time_of(plan: Plan) -> float:
         node = step.nodes[0]
         once = max(map(_time_of, step.bodies), default=0)
         if _ends_by_a_test(node):
-            return cost.PASSES_OF_A_WHILE_LOOP * (once + cost.TEST_ON_THE_HOST)
+            return ASSUMED_ITERATIONS * (once + cost.TEST_ON_THE_HOST)
         length = node.eqn.params.get("length") if node.has(Trait.LOOP) else None
         return length * (once + cost.XLA_LAUNCH_IN_A_LOOP) if isinstance(length, int) else once
 
@@ -106,11 +105,11 @@ def _time_of(plan: Plan) -> float:
 
 
 def _loops_wait_for_the_host(plan: Plan) -> bool:
-    """Otherwise a graph for each pass is the quicker kind."""
-    if any(_ends_by_a_test(step.nodes[0]) for own in plan.with_bodies for step in own.xla_steps):
+    """Returns whether loops belong inside the graph. If not, a graph for each body is faster."""
+    if any(_ends_by_a_test(step.nodes[0]) for x in plan.with_bodies for step in x.xla_steps):
         return True
     bodies = [step.bodies[0] for step in plan.xla_steps if _is_a_loop(step)]
-    inner = (step for body in bodies for own in body.with_bodies for step in own.xla_steps)
+    inner = (step for body in bodies for x in body.with_bodies for step in x.xla_steps)
     return any(map(_is_a_loop, inner)) or any(map(_is_wide, bodies))
 
 
@@ -119,7 +118,7 @@ def _is_a_loop(step: XlaStep) -> bool:
 
 
 def _is_wide(body: Plan) -> bool:
-    """Whether so much of it overlaps that the GPU would finish before the host had launched it."""
+    """Returns whether so many launches overlap that the GPU would wait for the host."""
 
     def is_a_launch(node: Node) -> bool:
         return node.has(Trait.PRODUCT) or node.name in REDUCTION_OF.values()
@@ -130,13 +129,11 @@ def _is_wide(body: Plan) -> bool:
 
 
 def _ends_by_a_test(node: Node) -> bool:
-    """Whether it is a `while_loop`, or a linear solve that holds one."""
+    """Returns whether the node is a `while_loop`, or a linear solve that holds one."""
     if node.eqn.primitive.name not in ("linear_solve", "custom_linear_solve"):
         return node.name == "while"
     solve = definitions.of(node)
-    return solve is not None and any(
-        x.primitive.name == "while" for x in _equations_in(solve.jaxpr)
-    )
+    return any(x.primitive.name == "while" for x in _equations_in(solve.jaxpr)) if solve else False
 
 
 def _equations_in(jaxpr: Any) -> Iterator[Any]:

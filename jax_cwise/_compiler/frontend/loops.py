@@ -1,15 +1,13 @@
 """Runs a loop's kernel on traced arrays."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cwise._compiler.cuda import launch
-from jax_cwise._compiler.cuda.compiler import Code
 from jax_cwise._compiler.frontend import shards
 from jax_cwise._compiler.frontend.environment import evaluate
 from jax_cwise._compiler.loops.plan import LoopPlan
@@ -18,14 +16,16 @@ from jax_cwise._core.sharding import Aval
 
 
 def run(
-    plan: LoopPlan, code: Code, mesh: Any, operands: Sequence[Array], avals: Sequence[Aval]
+    plan: LoopPlan,
+    call: Callable[[list[Array]], list[Array]],
+    mesh: Any,
+    operands: Sequence[Array],
+    avals: Sequence[Aval],
 ) -> list[Array]:
-    own, given = operands[: len(plan.operands)], operands[len(plan.operands) :]
+    taken, given = operands[: len(plan.operands)], operands[len(plan.operands) :]
     arrays = [jnp.asarray(numbers) for numbers, _ in plan.shard_numbers]
-    arrays += [jax.random.key_data(x) if dtypes.is_key(x.dtype) else x for x in own]
-    call = functools.partial(launch.call, plan.kernel, code)
-    buffers = (x for group in (plan.kernel.shared, *plan.kernel.groups) for x in group.results)
-    with precision.enough_for(x.dtype for x in buffers):  # The parts of sums may be doubles.
+    arrays += [jax.random.key_data(x) if dtypes.is_key(x.dtype) else x for x in taken]
+    with precision.enough_for(x.dtype for x in plan.results):  # The parts of sums may be doubles.
         if mesh is None:
             written = call(arrays)
         else:
@@ -36,7 +36,7 @@ def run(
     if plan.fallback is None:
         return results
 
-    rechecked = (x for x, own in zip(results, plan.results, strict=True) if own.is_rechecked)
+    rechecked = (x for x, result in zip(results, plan.results, strict=True) if result.is_rechecked)
     failures = [*written[: plan.has_checks], *(~jnp.isfinite(x) for x in rechecked)]
     replaced = lax.cond(
         functools.reduce(jnp.logical_or, map(jnp.any, failures)),

@@ -41,14 +41,15 @@ class Watch:
                 self._unpacked.append((source, path, x, jax.tree.leaves(x)))
 
     def note_returned(self, result: Any) -> None:
-        """A result with any other `Packed` or NNX object in it may well hold the change."""
+        """Records assignments, unless the result has another state that may hold them."""
         leaves = jax.tree.leaves(result, _is_a_state) if self._unpacked else []
         returned = {id(x) for x in leaves if _is_a_state(x)}
         for source, path, variable, olds in self._unpacked:
             name = f"{type(variable).__name__} at {jax.tree_util.keystr(path)}"
             for old, new in zip(olds, jax.tree.leaves(variable), strict=False):
                 if returned == {id(source)} and new is not old:
-                    self._assignments.append((name, *map(compat.variable_of, (old, new))))
+                    before, after = map(compat.variable_of, (old, new))
+                    self._assignments.append((name, before, after))
 
     def check(self, jaxpr: Any) -> None:
         originals = _originals_in(jaxpr) if self._assignments else {}
@@ -62,7 +63,7 @@ class Watch:
 
 
 def returned(result: T) -> T:
-    """Shows the user's function's own result to the watch, if there is one."""
+    """Shows the result of the user's function to the watch, if there is one."""
     if watch := frameworks.nnx_watcher.get():
         watch.note_returned(result)
     return result
@@ -79,7 +80,7 @@ def _originals_in(jaxpr: Any) -> dict[Any, Any]:
     """
     originals = {x: x for x in jaxpr.invars}
     for eqn in jaxpr.eqns:
-        traits = primitives.rule_of(eqn.primitive).traits
+        traits = primitives.info_of(eqn.primitive).traits
         is_a_copy = traits & (Trait.IDENTITY | Trait.VIEW) or eqn.primitive.name == "transpose"
         sources = eqn.invars[:1] if is_a_copy else [None] * len(eqn.outvars)
         for body in jaxprs_in_params(eqn.params):

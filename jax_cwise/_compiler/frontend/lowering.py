@@ -4,15 +4,17 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from jax_cwise._compiler import passes
 from jax_cwise._compiler.cuda import nvrtc
+from jax_cwise._compiler.cuda.target import TIME_LIMIT_BESIDE_A_DISPLAY, Cuda
 from jax_cwise._compiler.frontend import caller, execute, explain, graphs, repeats
 from jax_cwise._compiler.ir.graph import Jaxpr
-from jax_cwise._compiler.leaves import passes
-from jax_cwise._compiler.leaves.plan import Plan
-from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._compiler.plan import Plan
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import compat, compiler_options, routes
 from jax_cwise._core.routes import Route
 
+_CANNOT_FORCE = "jax_cwise cannot run fuse with implementation='cuda'"
 _CONTEXT = ("platforms", "name_stack", "tokens_in", "dim_var_values", "const_lowering", "traceback")
 
 
@@ -24,7 +26,9 @@ def lower(
     implementation: Any,
 ) -> Any:
     def make_plan() -> Plan:
-        return passes.make_plan(call_jaxpr, caller.setting(ctx, args, reuse, implementation))
+        target = Cuda(TIME_LIMIT_BESIDE_A_DISPLAY if routes.has_time_limit(ctx) else None)
+        setting = caller.setting(ctx, args, reuse, implementation)
+        return passes.make_plan(call_jaxpr, setting, target)
 
     explain.intercept(make_plan)
     platforms = _platforms(ctx)
@@ -41,12 +45,9 @@ def lower(
     planned = make_plan()
     lacks_shardings = Reason.UNKNOWN_SHARDING in planned.reasons and not planned.has_kernels
     if implementation == "cuda" and lacks_shardings:
-        raise RuntimeError(
-            f"jax_cwise cannot run fuse with implementation='cuda': {routes.AUTO_AXES}"
-        )
+        raise RuntimeError(f"{_CANNOT_FORCE}: {routes.AUTO_AXES}")
     if implementation == "cuda" and planned.faults:
-        reason = f"it found a bug of its own: {planned.faults[0]}"
-        raise RuntimeError(f"jax_cwise cannot run fuse with implementation='cuda': {reason}")
+        raise RuntimeError(f"{_CANNOT_FORCE}: it found a bug of its own: {planned.faults[0]}")
     if is_gpu and (chosen := graphs.choose(planned)):
         compiler_options.propose(ctx.module_context.module, chosen.value)
     if planned.rewrites:
@@ -57,14 +58,14 @@ def lower(
 
 
 def _platforms(ctx: mlir.LoweringRuleContext) -> set[str]:
-    """Where the equation may run. JAX cannot choose among uncached rules for several platforms."""
+    """Returns where the equation may run, since JAX cannot dispatch among uncached rules."""
     if compat.runs_on_host(ctx):
         return {"cpu"}
     return set(getattr(ctx, "platforms", None) or ctx.module_context.platforms)
 
 
 def _as_it_stands(ctx: mlir.LoweringRuleContext, closed: Jaxpr, args: Any) -> Any:
-    """Exactly what the function would have left in the program, had it not been fused."""
+    """Lowers the jaxpr inline, exactly as if the function had not been fused."""
     if not all(hasattr(ctx, name) for name in _CONTEXT):  # JAX's own rule for a call still works.
         return mlir.core_call_lowering(ctx, *args, name="fuse", call_jaxpr=closed)
     module = ctx.module_context

@@ -1,4 +1,4 @@
-"""Flax NNX's objects, which functions change in place."""
+"""Passes Flax NNX's objects, which functions mutate in place, through a traced function."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ def _has_changed(x: Any, before: tuple[Any, list[Any]]) -> bool:
 
 
 def functional(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` for `call`: it takes the state of the objects, and returns that of the changed ones."""
+    """Wraps `fn` to take the objects' state, and to return the state of those that it changes."""
 
     def on_state(split: Any, arguments: Any) -> Any:
         with nnx().merge_context(_TAG, True) as context:
@@ -67,7 +67,7 @@ class _SplitResult(NamedTuple):
 
 
 def split_result(result: Any) -> Any:
-    """For a function without such arguments. As a plain pytree, an object would lose its ties."""
+    """Splits the NNX objects in a result, which as plain pytrees would lose shared references."""
     has_objects = frameworks.has_nnx_objects(result)
     return _SplitResult(frameworks.split_nnx_objects(result)) if has_objects else result
 

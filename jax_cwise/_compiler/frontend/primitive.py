@@ -34,7 +34,7 @@ def call(
     reused: Iterable[Any],
     implementation: Implementation,
 ) -> Any:
-    """`function(*args, **kwargs)`, as one equation. `reused` are some of the arrays in these."""
+    """Traces `function(*args, **kwargs)` as one equation. `reused` lists some of those arrays."""
     leaves = jax.tree.leaves((args, kwargs))
     is_debugging = compat.option("jax_debug_nans") or compat.option("jax_debug_infs")
     if is_debugging and not any(isinstance(x, jax.core.Tracer) for x in leaves):
@@ -49,11 +49,8 @@ def call(
     # What the function closes over may be traced, so that becomes operands too.
     jaxpr = closed.jaxpr
     constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
-    flags = {
-        var: np.asarray(constants.pop(var))
-        for var, x in [*constants.items()]
-        if _is_a_known_flag(x)
-    }
+    known = [var for var, x in constants.items() if _is_a_known_flag(x)]
+    flags = {var: np.asarray(constants.pop(var)) for var in known}
     operands = [*leaves, *constants.values()]
     reused_ids = set(map(id, reused))
     results = fuse_p.bind(
@@ -68,12 +65,12 @@ def call(
 
 
 def _is_a_known_flag(x: Any) -> bool:
-    """Diffrax closes over a `True` for each test of its loop, which a proof must see are alike."""
+    """Returns whether `x` is a constant flag, which proofs about Diffrax's loops need to see."""
     return not isinstance(x, jax.core.Tracer) and np.shape(x) == () and jax.typeof(x).dtype == bool
 
 
 def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jaxpr, Any]:
-    """The jaxpr and the result's structure. A result may not be one that can hold mere types."""
+    """Returns the jaxpr and the result's structure, whose classes may not accept mere types."""
     structures, watch = [], lost_updates.Watch()
 
     @functools.wraps(function, updated=())

@@ -17,8 +17,9 @@ from jax_cwise._compiler.frontend import caller
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value, identity_of, literal
 from jax_cwise._compiler.ir.inline import inline
+from jax_cwise._compiler.ir.numbering import Numbering
 from jax_cwise._compiler.ir.primitives import Trait
-from jax_cwise._compiler.leaves.plan import Plan
+from jax_cwise._compiler.plan import Plan
 from jax_cwise._core import columns
 
 
@@ -29,12 +30,10 @@ def separate(
     operands: Sequence[Any],
     results: Any,
 ) -> list[Any]:
-    """The results, with each that may be a repeat in a donated buffer made a value of its own."""
+    """Returns the results, with an opaque copy of each that may repeat another."""
     results = list(results)
     pairs = zip(operands, jaxpr.in_avals, strict=True)
-    donated = collections.Counter(
-        caller.buffer_kind(aval) for x, aval in pairs if caller.is_donated(x)
-    )
+    donated = collections.Counter(caller.buffer_kind(y) for x, y in pairs if caller.is_donated(x))
     kinds = list(map(caller.buffer_kind, jaxpr.out_avals))
     if not any(kind and donated[kind] > 1 for kind in kinds):
         return results
@@ -47,53 +46,47 @@ def separate(
     for (_, kind), (_, *repeats) in columns.groups(zip(numbers, kinds, strict=True)).items():
         for position in repeats if kind and donated[kind] > 1 else ():
             avals = [jaxpr.out_avals[position]]
-            own = ctx.replace(avals_in=avals, avals_out=avals, tokens_out=None)
-            (results[position],) = mlir.lower_fun(_opaque_copy)(
-                own, results[position], tag=position
-            )
+            copying = ctx.replace(avals_in=avals, avals_out=avals, tokens_out=None)
+            copy = mlir.lower_fun(_opaque_copy)
+            (results[position],) = copy(copying, results[position], tag=position)
     return results
 
 
 def _numbered_results(jaxpr: Jaxpr, plan: Plan | None) -> list[Hashable]:
-    """Something for each result, which is the same for those that XLA may find to be equal."""
+    """Returns a key for each result, which is equal for those that XLA may find to be equal."""
     graph, opaque = (plan and plan.graph) or inline(jaxpr), set()
     if plan is not None:
         written = {x for step in plan.kernels for x in step.outputs}
-        opaque = {x for x, own in zip(graph.outputs, plan.results, strict=False) if own in written}
-    numbers, sources = _numbers_by_recipe(graph), _arguments_behind(graph)
+        opaque = {x for x, y in zip(graph.outputs, plan.results, strict=False) if y in written}
+    numbers, sources = _value_numbers(graph), _arguments_behind(graph)
 
     def number(x: Value) -> Hashable:
-        own = () if x in opaque else sources.get(x, ())
-        may_cancel = len(own) == 1 and math.prod(own[0].shape) == math.prod(x.shape)
-        origin = own[0] if may_cancel else x
+        behind = () if x in opaque else sources.get(x, ())
+        may_cancel = len(behind) == 1 and math.prod(behind[0].shape) == math.prod(x.shape)
+        origin = behind[0] if may_cancel else x
         return numbers.get(origin, identity_of(origin))
 
     return list(map(number, graph.outputs))
 
 
-def _numbers_by_recipe(graph: Graph[Node]) -> dict[Value, Hashable]:
-    """Values that are computed alike get one number."""
-    numbers: dict[Value, Hashable] = {}
-    by_recipe: dict[Hashable, int] = {}
+def _value_numbers(graph: Graph[Node]) -> dict[Value, Hashable]:
+    numbers, numbering = dict[Value, Hashable](), Numbering[Sequence[Hashable]]()
     for node in graph.nodes:
-        operands = [numbers.get(x, identity_of(x)) for x in node.inputs]
-        if node.has(Trait.IDENTITY):
-            numbers[node.outputs[0]] = operands[0]
-            continue
-        recipe = node.eqn.primitive, *node.eqn.params.items(), *operands
-        for position, x in enumerate(node.outputs):
-            numbers[x] = by_recipe.setdefault((recipe, position), len(by_recipe))
+        operands = tuple(numbers.get(x, identity_of(x)) for x in node.inputs)
+        is_a_copy = node.has(Trait.IDENTITY)
+        firsts = operands if is_a_copy else numbering.first_like(node, operands, node.outputs)
+        numbers.update(zip(node.outputs, firsts, strict=True))
     return numbers
 
 
 def _arguments_behind(graph: Graph[Node]) -> dict[Value, tuple[Value, ...]]:
-    """Up to two arguments that each value depends on. With just one, its work may cancel out."""
+    """Returns up to two arguments that each value depends on. With one, its work may cancel."""
     sources: dict[Value, tuple[Value, ...]] = {x: (x,) for x in graph.inputs}
     for node in graph.nodes:
         if node.name == "optimization_barrier":
-            sources.update(
-                zip(node.outputs, (sources.get(x, ()) for x in node.inputs), strict=True)
-            )
+            sources |= {
+                y: sources.get(x, ()) for x, y in zip(node.inputs, node.outputs, strict=True)
+            }
             continue
         found = dict.fromkeys(y for x in _deciding_inputs(node) for y in sources.get(x, ()))
         sources.update(dict.fromkeys(node.outputs, tuple(found)[:2]))
@@ -101,7 +94,7 @@ def _arguments_behind(graph: Graph[Node]) -> dict[Value, tuple[Value, ...]]:
 
 
 def _deciding_inputs(node: Node) -> list[Value]:
-    """Those that its results still depend on once XLA has simplified the node."""
+    """Returns the inputs that the results still depend on once XLA has simplified the node."""
     match node.name:
         case "select_n" if (known := literal(node.inputs[0])) is not None:
             return [node.inputs[1:][int(np.clip(known, 0, len(node.inputs) - 2))]]
@@ -111,6 +104,6 @@ def _deciding_inputs(node: Node) -> list[Value]:
 
 
 def _opaque_copy(x: Array, tag: int) -> list[Array]:
-    """A copy that XLA can neither remove nor merge with one of another tag."""
+    """Returns a copy that XLA can neither remove nor merge with a copy of another tag."""
     same, number = lax.optimization_barrier((x, np.int32(tag)))
     return [lax.select(number == tag, x, same)]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jax_cwise._compiler.cuda import launch
 from jax_cwise._compiler.cuda.compiler import Code
 from jax_cwise._compiler.ir.setting import Axes, names_in
-from jax_cwise._compiler.leaves.plan import KernelStep
+from jax_cwise._compiler.plan import KernelStep
 from jax_cwise._core import dtypes, sharding
 
 
@@ -37,13 +37,13 @@ def mapped(
     of_results: Sequence[Axes],
     mesh: Any,
 ) -> list[Array]:
-    """The function's results on each shard, when arrays are split along these axes."""
+    """Runs the function on each shard, with its arrays split along the given mesh axes."""
 
     def spec(axes: Axes) -> PartitionSpec:
         return PartitionSpec(*(names or None for names in axes))
 
     def split(x: Array, axes: Axes) -> Array:
-        """XLA does so itself on Auto axes."""
+        """Reshards along the Explicit axes. XLA does so itself along Auto axes."""
         explicit = tuple(tuple(x for x in names if x in mesh.explicit_axes) for names in axes)
         is_split = names_in(explicit) == set(sharding.mesh_axes(sharding.spec_of(jax.typeof(x))))
         return x if is_split else jax.reshard(x, spec(explicit))
@@ -59,8 +59,8 @@ def mapped(
 
 
 def _combine(reduction: str, totals: Array, mesh: Any, split_over: list[set[Any]]) -> Array:
-    """The totals of all leaves, from those of their shards, in one all-reduce."""
-    axes = tuple(name for name in mesh.axis_names if any(name in own for own in split_over))
+    """Returns the totals of all leaves from those of their shards, in one all-reduce."""
+    axes = tuple(name for name in mesh.axis_names if any(name in names for names in split_over))
     if not axes:
         return totals
     wide = totals.astype(np.int32) if totals.dtype == bool else dtypes.widen(totals)
@@ -68,7 +68,7 @@ def _combine(reduction: str, totals: Array, mesh: Any, split_over: list[set[Any]
         combine = lax.pmax if reduction in ("reduce_max", "reduce_or") else lax.pmin
         return combine(wide, axes).astype(totals.dtype)
     for name in axes:  # Of a leaf's replicas, only the first counts.
-        is_split = np.array([name in own for own in split_over])
+        is_split = np.array([name in names for names in split_over])
         if not is_split.all():
             wide = jnp.where(is_split | (lax.axis_index(name) == 0), wide, 0)
     return lax.psum(wide, axes).astype(totals.dtype)

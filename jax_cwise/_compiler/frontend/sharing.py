@@ -39,7 +39,7 @@ _wrappers = weakref.WeakKeyDictionary()
 
 
 def wrapped_once(wrap: Callable[..., T], fn: Function, *options: Hashable) -> tuple[T, Function]:
-    """`wrap(fn, *options)`, and the function equal to `fn` that must be kept alive to call it."""
+    """Returns a cached `wrap(fn, *options)`, and the equal of `fn` that must be kept alive."""
     try:
         weak, made = _wrappers.setdefault(fn, (_WeakFunction(fn), {}))
     except TypeError:  # It has no hash or no weak references, so `jax.jit` would refuse it.

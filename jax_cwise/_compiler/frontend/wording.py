@@ -2,13 +2,12 @@
 
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Node, types_in
-from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.loops.plan import Obstacle, Refusal
-from jax_cwise._core import cost
+from jax_cwise._compiler.ir.refusal import Obstacle, Refusal
+from jax_cwise._compiler.reasons import Reason
 
 _CAUSES = {
     Reason.EFFECT: "has an effect",
-    Reason.ANNOTATED: "carries instructions for XLA",
+    Reason.ANNOTATED: "is under compute_on or set_xla_metadata",
     Reason.SEVERAL_RESULTS: "is not elementwise",
     Reason.DTYPE: "has dtype {dtype}",
     Reason.EMPTY: "is empty",
@@ -18,14 +17,15 @@ _CAUSES = {
     Reason.MIXED_SHARDINGS: "mixes shardings",
     Reason.BROADCAST: "broadcasts an array that is sharded, or along too many separate axes",
     Reason.AXES: "reduces some axes of a sharded array, or too many separate ones",
-    Reason.OWN_KERNEL: "keeps its own kernel",
-    Reason.OWN_KERNEL_AS_IT_IS_ALONE: "keeps its own kernel, with no elementwise work beside it",
+    Reason.OWN_KERNEL: "is a jax_cwise op that runs its own kernel",
+    Reason.OWN_KERNEL_AS_IT_IS_ALONE: "is a jax_cwise op with no elementwise work beside it",
     Reason.UNKNOWN_SHARDING: "is on a mesh with Auto axes, and its sharding is unknown",
     Reason.UNEVEN_SHARDS: "is on an array that its mesh axes do not divide evenly",
     Reason.SHARDED_BITS: "combines the bits of a sharded array",
-    Reason.TOO_MANY_OPERANDS: "is in a region too large for a kernel",
+    Reason.TOO_MANY_OPERANDS: "is part of work on one leaf with too many operands for a kernel",
     Reason.SCALAR_ARITHMETIC: "is scalar arithmetic",
     Reason.NO_TWIN: "is done to one leaf only",
+    Reason.NOT_IN_A_LOOP: "is outside any loop",
     Reason.XLA_WAS_ASKED_FOR: "has implementation='xla'",
 }
 _NOT_WORTH_IT = {
@@ -48,13 +48,13 @@ _ADVICE = {
     ),
 }
 
-# For each, what follows "not one kernel, as", and what to do.
+# For each obstacle, the words that follow "not one kernel, as", and what to do.
 _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
     Obstacle.EFFECT: (
         "{name} has an effect",
         "return the values from the loop, and use them after it",
     ),
-    Obstacle.ANNOTATED: ("{name} carries instructions for XLA", None),
+    Obstacle.ANNOTATED: ("{name} is under compute_on or set_xla_metadata", None),
     Obstacle.UNKNOWN_PRIMITIVE: ("kernels have no {name}", "move it out of the loop, if you can"),
     Obstacle.UNKNOWN_PARAMETER: ("kernels have no {name} with this {detail}", None),
     Obstacle.DTYPE: ("kernels have no {name} for dtype {detail}", None),
@@ -65,13 +65,13 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
     Obstacle.EMPTY: ("{name} has an empty array, or no steps", None),
     Obstacle.SYMBOLIC_SHAPE: ("{name} has a symbolic size", None),
     Obstacle.MIXES_ROWS: (
-        "{name} mixes the {detail} positions of an axis, which are too much for one row",
+        "{name} mixes the {detail} positions of an axis, and they are too many to be one row",
         "if those are meant to be independent, move that work out of the loop",
     ),
-    Obstacle.TOO_LONG: (f"it has more than {cost.MOST_LOOP_EQUATIONS} equations and arrays", None),
-    Obstacle.TOO_LARGE: ("a row takes each of its threads more than {detail} instructions", None),
+    Obstacle.TOO_LONG: ("it has more than {detail} equations and arrays", None),
+    Obstacle.TOO_LARGE: ("each thread of a row would need more than {detail} instructions", None),
     Obstacle.TOO_MUCH_MEMORY: (
-        f"a row needs more than {cost.MOST_SHARED_BYTES // 1024} KB that its threads can index",
+        "a row needs more than {detail} KB of shared or local memory",
         None,
     ),
     Obstacle.CHECKS_ON_A_MESH: (
@@ -79,14 +79,14 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
         "run it inside a shard_map",
     ),
     Obstacle.TOO_MANY_PARTS: (
-        f"its sums over rows would take more than {cost.MOST_HELD_BYTES / 1e6:.0f} MB in parts",
+        "its sums over rows would take more than {detail} MB of partial sums",
         "sum over the steps too, or run fewer rows or steps in one call",
     ),
     Obstacle.UNKNOWN_SHARDING: (
         "its sharding is unknown",
         "use cwise.jit on arguments that are sharded already, or a mesh of Explicit axes",
     ),
-    Obstacle.SPLITS_A_ROW: ("its arrays are not split evenly along its rows alone", None),
+    Obstacle.SPLITS_A_ROW: ("its arrays are sharded unevenly, or along an axis within a row", None),
     Obstacle.NO_GAIN: (
         "it has too few steps, or too few rows for their work, for one kernel to pay",
         "implementation='cuda' would force a kernel",
@@ -118,7 +118,7 @@ def of_a_refusal(refusal: Refusal) -> tuple[str, str | None]:
 
 
 def of(reason: Reason, node: Node) -> tuple[str, str | None]:
-    """What follows "not fused, as it", and what to do, if anything helps."""
+    """Returns the words that follow "not fused, as it", and advice if anything helps."""
     unknown = (getattr(x, "dtype", "token") for x in types_in(node.eqn) if not has_a_c_type(x))
     cause = _CAUSES.get(reason) or _NOT_WORTH_IT[reason]
     return cause.format(dtype=next(unknown, None)), _ADVICE.get(reason)

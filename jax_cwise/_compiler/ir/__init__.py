@@ -1,6 +1,7 @@
-"""What a planner starts from.
+"""The graph that both planners start from, and what is known of it on any target.
 
 `inline` makes a `graph` of a jaxpr, with the `bodies` of its control flow, and `printer` shows one.
-`primitives` and `parameters` hold what is known of each of JAX's, and `setting` of a jaxpr's
-surroundings. `faults` is for the compiler's own mistakes.
+`primitives` and `parameters` describe JAX's primitives, and `setting` the jaxpr's caller.
+`numbering` finds repeated work, and `auto_sharding` guesses how XLA will shard each array.
+A `refusal` leaves a loop to XLA, and `faults` is for the compiler's own mistakes.
 """

@@ -34,9 +34,9 @@ def substitution(variables: Sequence[Any], values: Sequence[Value]) -> dict[Any,
     """
     pairs = list(zip(variables, values, strict=True))
     for variable, value in pairs:
-        own, wanted = value.aval, variable.aval
-        if own is wanted or not hasattr(wanted, "dtype"):  # A token has none.
+        given, wanted = value.aval, variable.aval
+        if given is wanted or not hasattr(wanted, "dtype"):  # A token has none.
             continue
-        if own.dtype != wanted.dtype or not (value.is_scalar or own.size == wanted.size):
-            raise Fault(f"a value of type {own} stands for a variable of type {wanted}")
+        if given.dtype != wanted.dtype or not (value.is_scalar or given.size == wanted.size):
+            raise Fault(f"a value of type {given} stands for a variable of type {wanted}")
     return dict(pairs)

@@ -1,8 +1,9 @@
-"""A flat graph of equations. Nothing in it changes once it is made, and each part is its own."""
+"""A jaxpr as a flat, immutable graph. Values and nodes are compared by identity."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.ir.primitives import Trait
+from jax_cwise._core import cost
 from jax_cwise._core.sharding import Aval
 
 T = TypeVar("T")
@@ -26,8 +28,12 @@ class Value:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """A token has none, and passes for an empty array, which no kernel touches."""
+        """The array's shape. A token counts as an empty array, which no kernel touches."""
         return getattr(self.aval, "shape", (0,))
+
+    @property
+    def bytes(self) -> int:
+        return cost.bytes_of(self.aval)
 
     @property
     def is_scalar(self) -> bool:
@@ -59,12 +65,17 @@ class Node:
         return primitives.name_in(self.eqn)
 
     @property
-    def rule(self) -> primitives.Rule:
-        return primitives.RULES.get(self.name, primitives.UNKNOWN)
+    def info(self) -> primitives.PrimitiveInfo:
+        return primitives.INFO.get(self.name, primitives.UNKNOWN)
+
+    def renamed(self, names: Mapping[Value, Value], **changes: Any) -> Self:
+        """Returns the node with these substitutes for its inputs and outputs."""
+        inputs, outputs = ([names.get(x, x) for x in side] for side in (self.inputs, self.outputs))
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs, **changes)
 
     def has(self, traits: Trait) -> bool:
-        """Whether its primitive has any of them."""
-        return bool(self.rule.traits & traits)
+        """Returns whether the primitive has any of the traits."""
+        return bool(self.info.traits & traits)
 
 
 N = TypeVar("N", bound=Node)
@@ -78,32 +89,49 @@ class Graph(Generic[N]):
 
     @functools.cached_property
     def makers(self) -> dict[Value, N]:
-        """Arguments and constants have none."""
+        """The node that computes each value. Arguments and constants have none."""
         return {x: node for node in self.nodes for x in node.outputs}
 
     def without_dead_nodes(self) -> Self:
-        live, nodes = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if node.eqn.effects or not live.isdisjoint(node.outputs):
-                live.update(node.inputs)
-                nodes.append(node)
-        return dataclasses.replace(self, nodes=nodes[::-1])
+        nodes, _ = live_among(self.nodes, self.outputs, must_run=lambda x: bool(x.eqn.effects))
+        return dataclasses.replace(self, nodes=nodes)
 
     def makers_of(self, values: Iterable[Value]) -> list[N]:
         return [self.makers[x] for x in values if x in self.makers]
 
+    def count_uses(self) -> collections.Counter[Value]:
+        return collections.Counter([*self.outputs, *(x for y in self.nodes for x in y.inputs)])
+
     def most_before(self, counts: Callable[[N], bool]) -> dict[N, int]:
-        """For each node, the most nodes that count on any path to it."""
+        """Returns each node's depth: the most nodes for which `counts` holds on a path to it."""
         most: dict[N, int] = {}
         for node in self.nodes:
             most[node] = max((most[x] + counts(x) for x in self.makers_of(node.inputs)), default=0)
         return most
 
 
+def live_among(
+    nodes: Sequence[Any],
+    results: Iterable[Value],
+    must_run: Callable[[Any], bool] = lambda _: False,
+    narrowed: Callable[[Any, set[Value]], Any] = lambda node, _: node,
+) -> tuple[list[Any], set[Value]]:
+    """Dead code elimination. Returns the nodes that the results need, and the values that are live.
+
+    A node is anything with `inputs` and `outputs`. `narrowed` may drop a node's dead outputs.
+    """
+    live, kept = set(results), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs) or must_run(node):
+            kept.append(narrowed(node, live))
+            live.update(kept[-1].inputs)
+    return kept[::-1], live
+
+
 def node_like(
     near: Node, primitive: Primitive, inputs: list[Value], outputs: list[Value], **params: Any
 ) -> Node:
-    """A new equation, with the source line and the context of another."""
+    """Returns a new equation with the source line and the context of another."""
     eqn = near.eqn.replace(
         invars=[Var(x.aval) for x in inputs],
         outvars=[Var(x.aval) for x in outputs],
@@ -115,18 +143,18 @@ def node_like(
 
 
 def types_in(eqn: JaxprEqn) -> list[Aval]:
-    """Those of the operands, and then of the results."""
+    """Returns the types of the operands, and then of the results."""
     return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
 
 
 def is_a_default_key(aval: Aval) -> bool:
-    """Whether it has keys of the generator in kernels/device/random.cuh."""
+    """Returns whether the array holds keys of Threefry, JAX's default generator."""
     dtype = getattr(aval, "dtype", np.dtype(bool))
     return not isinstance(dtype, np.dtype) and dtype == jax.random.key_dtype("threefry2x32")
 
 
 def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
-    """The starts, and all that steps to a neighbour lead to, nearest first."""
+    """Returns all that a breadth-first search finds from the starts, in that order."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
     for item in found:  # It grows as we go.
@@ -137,8 +165,19 @@ def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> li
     return found
 
 
+def connected_components(vertices: Iterable[T], edges: Iterable[tuple[T, T]]) -> Iterator[list[T]]:
+    """Yields the component of each vertex once, in the order of their first vertices."""
+    neighbours: dict[T, list[T]] = collections.defaultdict(list, {x: [] for x in vertices})
+    for one, other in edges:
+        neighbours[one].append(other)
+        neighbours[other].append(one)
+    for start in list(neighbours):
+        if start in neighbours:
+            yield reachable([start], neighbours.pop)
+
+
 def literal(value: Value) -> np.ndarray | None:
-    """The value of a scalar that is known now."""
+    """Returns the number if the value is a scalar that is known at compile time."""
     if value.is_scalar and isinstance(value.constant, int | float | np.ndarray | np.generic):
         with np.errstate(over="ignore"):
             return np.asarray(value.constant).astype(value.aval.dtype)
@@ -146,5 +185,5 @@ def literal(value: Value) -> np.ndarray | None:
 
 
 def identity_of(value: Value) -> Hashable:
-    """The value, or its bits if it is a literal, since each use of one is a value of its own."""
+    """Returns a key under which equal literals are the same. Each use of one is a new `Value`."""
     return value if (x := literal(value)) is None else (x.dtype, x.tobytes())

@@ -14,7 +14,7 @@ from jax_cwise._core.arguments import Implementation
 
 
 def inline(jaxpr: Jaxpr, implementation: Implementation = None) -> Graph[Node]:
-    """A fused function inside is inlined too, unless it asks for another `implementation`."""
+    """Returns the graph. A nested fused function is inlined if it has this `implementation`."""
     nodes: list[Node] = []
 
     def add(closed: Jaxpr, args: Sequence[Value], call: SourceInfo | None) -> list[Value]:
@@ -40,9 +40,9 @@ def inline(jaxpr: Jaxpr, implementation: Implementation = None) -> Graph[Node]:
     return Graph(inputs, nodes, add(jaxpr, inputs, None))
 
 
-def within(call: SourceInfo | None, own: SourceInfo) -> SourceInfo:
-    """The origin of an equation in an inlined call."""
-    return own if call is None else call.replace(name_stack=call.name_stack + own.name_stack)
+def within(call: SourceInfo | None, origin: SourceInfo) -> SourceInfo:
+    """Returns the origin of an equation in an inlined call."""
+    return origin if call is None else call.replace(name_stack=call.name_stack + origin.name_stack)
 
 
 def _in_the_scope_of(call: JaxprEqn, origin: SourceInfo) -> SourceInfo:
@@ -52,7 +52,7 @@ def _in_the_scope_of(call: JaxprEqn, origin: SourceInfo) -> SourceInfo:
 
 
 def _callee(eqn: JaxprEqn, implementation: Implementation) -> Jaxpr | None:
-    """The body of a call that means nothing more than its body, once derivatives are taken."""
+    """Returns the body of a call that means no more than its body, once derivatives are taken."""
     params = eqn.params
     if compat.is_annotated(eqn):
         return None

@@ -1,4 +1,4 @@
-"""What a plan needs to know of its surroundings."""
+"""What a planner knows of the program that calls a jaxpr."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from jax_cwise._core.arguments import Implementation
 
 # For each axis of an array, the names of the mesh axes that split it.
 Axes = tuple[tuple[Any, ...], ...]
+MOST_ELEMENTS_IN_A_TABLE = 256
 
 
 def names_in(axes: Axes) -> set[Any]:
@@ -18,12 +19,12 @@ def names_in(axes: Axes) -> set[Any]:
 
 
 def free_axes(mesh: Any) -> dict[Any, AxisType]:
-    """The axes of a mesh, or of None, that split arrays behind a program's back."""
+    """Returns the mesh's Auto and Explicit axes, over which XLA partitions the program."""
     axes = zip(mesh.axis_names, mesh.axis_types, mesh.axis_sizes, strict=True) if mesh else ()
     return {name: kind for name, kind, size in axes if size > 1 and kind != AxisType.Manual}
 
 
-class Spread(NamedTuple):
+class AutoSharding(NamedTuple):
     """How an array lies on a mesh with Auto axes."""
 
     axes: Axes
@@ -39,10 +40,16 @@ class Reuse(enum.Enum):
     YES = enum.auto()
 
 
+def is_a_small_table(aval: Any) -> bool:
+    """Returns whether a constant of this type is compiled into a loop's kernel."""
+    is_numeric = isinstance(getattr(aval, "dtype", None), np.dtype)
+    return is_numeric and isinstance(aval.size, int) and 0 < aval.size <= MOST_ELEMENTS_IN_A_TABLE
+
+
 class Argument(NamedTuple):
     name: str = ""
     reuse: Reuse = Reuse.NO
-    spread: Spread | None = None
+    auto_sharding: AutoSharding | None = None
     contents: np.ndarray | None = None  # If it is a small constant of the program.
 
 
@@ -55,8 +62,7 @@ class Setting(NamedTuple):
     on_unknown_mesh: bool = False
     in_a_loop: bool = False
     is_a_branch: bool = False
-    is_a_program: bool = False  # Whether it is all of one, which is for one device.
-    has_time_limit: bool = False  # Whether the GPU kills a launch after some seconds.
+    is_a_program: bool = False  # Whether the jaxpr is a whole program for one device.
 
     @property
     def is_forced(self) -> bool:

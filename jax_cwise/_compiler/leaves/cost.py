@@ -14,16 +14,16 @@ from jax_cwise._compiler.ir.graph import Value
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.ir.setting import Reuse
 from jax_cwise._compiler.leaves.codegen import tiling
-from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.stages import Kernel, Region, regions_in
+from jax_cwise._compiler.leaves.stages import KernelStage, Region, regions_in
 from jax_cwise._compiler.leaves.work import Kind, Makers, Work, WorkGraph
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import cost
 from jax_cwise._core.cost import bytes_of, round_trip
 from jax_cwise._core.sharding import Aval
 
 
 def is_summed_by_xla(node: Work, makers: Makers) -> bool:
-    """Whether it is a sum that XLA makes part of a matrix product or a reduction."""
+    """Returns whether the node is an addition that XLA fuses into a product or a reduction."""
     if node.kind is not Kind.MAP or node.name != "add_any":
         return False
     computed = (x for x in node.inputs if x in makers and makers[x].kind is Kind.OTHER)
@@ -31,9 +31,9 @@ def is_summed_by_xla(node: Work, makers: Makers) -> bool:
 
 
 def casts_of_weights(graph: WorkGraph) -> list[Work]:
-    """Those that take XLA a launch each, since a forward and a backward product both read them.
+    """Returns the casts that cost XLA a launch each, since two matrix products read them.
 
-    Done together, they are all in memory at once, so the smallest come first.
+    A kernel holds all of its casts in memory at once, so the smallest are taken first.
     """
     products: collections.Counter[Value] = collections.Counter()
     for node in reversed(graph.nodes):
@@ -53,14 +53,14 @@ def casts_of_weights(graph: WorkGraph) -> list[Work]:
     return [node for node, total in zip(casts, held, strict=True) if total <= cost.MOST_HELD_BYTES]
 
 
-def save_too_little(kernels: Sequence[Kernel], graph: WorkGraph) -> bool:
-    """Whether a graph is better off without any of its kernels, though each seems to pay."""
+def save_too_little(kernels: Sequence[KernelStage], graph: WorkGraph) -> bool:
+    """Returns whether the graph is faster without any kernel, though each one seems to pay."""
     regions = regions_in(kernels)
     most_twins = max(collections.Counter(x.program for x in regions).values(), default=0)
     is_among_xlas_work = 2 * len({node for x in regions for node in x.nodes}) < len(graph.nodes)
     if not _is_short(graph) and is_among_xlas_work and most_twins < cost.LEAST_TWINS:
         return True
-    has_loops = any(node.has(Trait.LOOP) for node in graph.nodes)  # Their time would hide a gain.
+    has_loops = any(node.has(Trait.LOOP) for node in graph.nodes)  # Loops would dwarf the gain.
     return has_loops and sum(sum(kernel.replaced) for kernel in kernels) < cost.LEAST_LEAVES
 
 
@@ -68,7 +68,7 @@ def _is_short(graph: WorkGraph) -> bool:
     return not graph.setting.in_a_loop and len(graph.nodes) <= cost.SHORT_PROGRAM
 
 
-def gain_in_launches(kernel: Kernel) -> float:
+def gain_in_launches(kernel: KernelStage) -> float:
     return cost.XLA_LAUNCH * sum(kernel.replaced) - cost.OUR_LAUNCH * _launches_for(kernel.work)
 
 
@@ -77,7 +77,7 @@ def _launches_for(regions: Sequence[Region]) -> int:
     return 1 + any(tiling.may_take_two_passes(x.leaf.aval.size, x.kept) for x in reducing)
 
 
-class Model:
+class CostModel:
     """Judges regions from a program's end to its start, and so knows who reads their outputs."""
 
     def __init__(
@@ -123,7 +123,7 @@ class Model:
                 self._in_memory.update(node.inputs)
 
     def launches_of_xla(self, region: Region) -> int:
-        """Those that a kernel would take off XLA. A total's own scalar arithmetic is one more."""
+        """Returns the launches that a kernel would save XLA, with one for a total's arithmetic."""
         if region.totals:
             return 1 + any(total in self._has_scalar_work for total in region.totals)
         if self._could_join_a_source(region):
@@ -140,7 +140,7 @@ class Model:
         return sum(map(self._gain, regions)) >= _launches_for(regions) * self._launch + self._margin
 
     def _could_join_a_source(self, region: Region) -> bool:
-        """Whether XLA could do the region in the launch that computes one of its arrays."""
+        """Returns whether XLA could fuse the region into the launch that computes an operand."""
         height = max(self._heights[node] for node in region.nodes)
         sources = self._graph.makers_of(region.whole_arrays)
         return any(x in self._left_to_xla and self._heights[x] == height for x in sources)
@@ -160,7 +160,7 @@ class Model:
 
 
 def _results_to_be_copied(graph: WorkGraph) -> set[Value]:
-    """Those of a branch in a loop that replace an operand which a kernel may not overwrite."""
+    """Returns the results of a branch in a loop that replace an operand which must be kept."""
     setting = graph.setting
     pairs = setting.replaced.items() if setting.is_a_branch and setting.in_a_loop else ()
     return {graph.outputs[r] for r, a in pairs if setting.arguments[a].reuse is Reuse.NO}
@@ -181,13 +181,13 @@ def _is_computed_on_the_fly(x: Value, makers: Makers) -> bool:
 # ---- Roughly how long a step keeps the GPU busy, in microseconds, for `explain` ----
 
 
-def time_of_kernel(kernel: Kernel) -> float:
+def time_of_kernel(kernel: KernelStage) -> float:
     arrays = (x for region in kernel.work for x in region.whole_arrays + region.outputs)
     return cost.OUR_LAUNCH + sum(round_trip(x.aval) / 2 for x in arrays)
 
 
 def time_of(node: Work, results: Set[Value]) -> float:
-    """That of its bodies is not included."""
+    """Returns the node's estimated time under XLA, without that of its bodies."""
     if node.has(Trait.PRODUCT) or node.kind is Kind.REDUCE:
         traffic = sum(round_trip(x.aval) / 2 for x in node.inputs + node.outputs)
         arithmetic = _flops(node) / cost.FLOPS_PER_MICROSECOND

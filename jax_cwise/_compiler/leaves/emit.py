@@ -5,12 +5,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
+from jax_cwise._compiler import plan
 from jax_cwise._compiler.ir.graph import Body, Graph, Jaxpr, Node, Value, literal
+from jax_cwise._compiler.ir.primitives import loop_p
+from jax_cwise._compiler.ir.refusal import Refusals
 from jax_cwise._compiler.ir.setting import Axes
-from jax_cwise._compiler.leaves import codegen, cost, plan
+from jax_cwise._compiler.kernel.target import Target
+from jax_cwise._compiler.leaves import codegen, cost
 from jax_cwise._compiler.leaves.codegen import call
-from jax_cwise._compiler.leaves.memory import Memory
-from jax_cwise._compiler.leaves.plan import (
+from jax_cwise._compiler.leaves.memory import MemoryPlan
+from jax_cwise._compiler.leaves.shard import Placement
+from jax_cwise._compiler.leaves.stages import (
+    Folded,
+    KernelStage,
+    Region,
+    ScalarStage,
+    partial_totals_in,
+)
+from jax_cwise._compiler.leaves.work import Kind, Read, Work, WorkGraph
+from jax_cwise._compiler.plan import (
     Form,
     KernelStep,
     LoopStep,
@@ -20,11 +33,7 @@ from jax_cwise._compiler.leaves.plan import (
     Totals,
     XlaStep,
 )
-from jax_cwise._compiler.leaves.reasons import Reason
-from jax_cwise._compiler.leaves.shard import Placement
-from jax_cwise._compiler.leaves.stages import Folded, Kernel, Region, Scalars, partial_totals_in
-from jax_cwise._compiler.leaves.work import Kind, Read, Work, WorkGraph
-from jax_cwise._compiler.loops.plan import Refusal, loop_p
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import columns
 
 _FORMS = {Kind.SCALAR: Form.ON_SCALARS, Kind.STACK: Form.STACK, Kind.FOLD: Form.FOLD}
@@ -32,12 +41,13 @@ _FORMS = {Kind.SCALAR: Form.ON_SCALARS, Kind.STACK: Form.STACK, Kind.FOLD: Form.
 
 def emit(
     jaxpr: Jaxpr,
+    target: Target,
     imported: Graph[Node],
     graph: WorkGraph,
     placement: Placement,
-    memory: Memory,
+    memory: MemoryPlan,
     plan_body: Callable[[Work, Body], Plan],
-    refusals: Mapping[Graph[Node], Refusal],
+    refusals: Refusals,
 ) -> Plan:
     vectors = {pack: x or _vector(pack.dtype, pack.size) for pack, x in graph.packs.starts.items()}
     zeros = [x for pack, x in vectors.items() if graph.packs.starts[pack] is None]
@@ -45,9 +55,9 @@ def emit(
 
     def steps() -> Iterator[Step]:
         for stage in memory.stages:
-            if isinstance(stage, Kernel):
+            if isinstance(stage, KernelStage):
                 yield kernels.step_of(stage)
-            elif isinstance(stage, Scalars):
+            elif isinstance(stage, ScalarStage):
                 yield XlaStep(Form.ON_VECTORS, stage.work, stage.reason)
             else:
                 yield from (step_of(node, stage.reason) for node in stage.work)
@@ -63,12 +73,13 @@ def emit(
     return Plan(
         jaxpr,
         graph.setting,
+        target,
         imported,
         zeros,
         list(steps()),
         [vectors[graph.packs.ends[x]] if x in graph.packs.ends else x for x in graph.results],
         changes_nodes=graph.changes_nodes or bool(vectors),
-        names={x: own.name for x, own in graph.arguments.items()},
+        names={x: argument.name for x, argument in graph.arguments.items()},
         overwritten=list(memory.taken.values()),
         copied=list(memory.copied.values()),
     )
@@ -78,34 +89,32 @@ class _Kernels:
     """Describes kernels to the code generator, which knows nothing of graphs, in their order."""
 
     def __init__(
-        self, placement: Placement, memory: Memory, vectors: dict[call.Pack, Value]
+        self, placement: Placement, memory: MemoryPlan, vectors: dict[call.Pack, Value]
     ) -> None:
-        """`vectors` has each pack as the last kernel has left it, and is kept so."""
+        """`vectors` maps each pack to its latest value, and is updated after each kernel."""
         self._placement, self._taken, self._vectors = placement, memory.taken, vectors
         self._partial_totals = partial_totals_in(memory.stages)
         self._vector_of: dict[Value, Value] = {}  # For a leaf's total.
 
-    def step_of(self, kernel: Kernel) -> KernelStep:
+    def step_of(self, kernel: KernelStage) -> KernelStep:
         sets = kernel.twins
         described = list(map(self._twins, sets))
         operands = [
-            self._scalar([region.scalars[k] for region in own], own[0].folds)
-            for twins, own in zip(described, sets, strict=True)
+            self._scalar([region.scalars[k] for region in regions], regions[0].folds)
+            for twins, regions in zip(described, sets, strict=True)
             for k in twins.passed
         ]
         outputs: dict[Value, Axes] = {}
         for region in columns.join(sets):
             axes = self._placement.axes_of(region.leaf) or ()
-            # A leaf's whole arrays get one shape, since a result can only take a buffer of its own.
+            # A leaf's whole arrays get one shape, as a result only reuses a buffer of its shape.
             reads = (x for k, x in enumerate(region.reads) if k not in region.read_at)
-            operands += [
-                Operand([x.source], region.leaf.aval if x.is_whole else None, axes) for x in reads
-            ]
+            aval = region.leaf.aval
+            operands += [Operand([x.source], aval if x.is_whole else None, axes) for x in reads]
             operands += [Operand([x]) for x in region.updated.values()]
             written = [x for k, x in enumerate(region.outputs) if k not in region.written_at]
-            outputs |= dict.fromkeys(
-                written + (region.totals if region.kept is not None else []), axes
-            )
+            totals = region.totals if region.kept is not None else []
+            outputs |= dict.fromkeys(written + totals, axes)
         for pack in call.packs_of(described):
             operands.append(Operand([self._vectors[pack]]))
             if pack.is_written:
@@ -115,7 +124,12 @@ class _Kernels:
         return KernelStep(
             codegen.generate(described),
             operands,
-            [totals for own in sets if own[0].kept is None for totals in self._totals(own)],
+            [
+                totals
+                for regions in sets
+                if regions[0].kept is None
+                for totals in self._totals(regions)
+            ],
             outputs,
             [node for region in kernel.work for node in region.nodes],
             list(map(_summary, sets)),
@@ -150,7 +164,7 @@ class _Kernels:
         )
 
     def _scalar(self, values: Sequence[Value], folds: Mapping[Value, Folded]) -> Operand:
-        """One that all the leaves share, one for each, or the vector that a fold reads."""
+        """Returns a scalar that all leaves share, one for each leaf, or the vector of a fold."""
         if (fold := folds.get(values[0])) is None:
             return Operand(values, is_stacked=True) if len(set(values)) > 1 else Operand(values[:1])
         if fold.may_be_partial:
@@ -169,9 +183,9 @@ def _vector(dtype: np.dtype, size: int) -> Value:
     return Value(jax.core.ShapedArray((size,), dtype))
 
 
-def _summary(regions: list[Region]) -> plan.Twins:
+def _summary(regions: list[Region]) -> plan.TwinSummary:
     leaves, program = [[x.leaf, *x.whole_arrays] for x in regions], regions[0].program
-    return plan.Twins(regions[0].nodes, leaves, len(program.arrays), len(program.outputs))
+    return plan.TwinSummary(regions[0].nodes, leaves, len(program.arrays), len(program.outputs))
 
 
 def _common_literal(values: Sequence[Value]) -> np.ndarray | None:

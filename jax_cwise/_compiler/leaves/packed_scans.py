@@ -1,7 +1,7 @@
 """Makes a `scan` carry a large packed vector, where a step unpacks it before and packs it after.
 
-The leaves would be a second copy of the state. This way costs a copy in each pass, of those that
-XLA reads, so it is only for a vector that is too large to hold twice.
+Unpacked, the leaves would be a second copy of the state. But each iteration now copies the leaves
+that XLA reads, so this is only done for a vector that is too large to hold twice.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from jax.extend.core import jaxpr_as_fun
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Graph, Node, Value
 from jax_cwise._compiler.ir.inline import inline
+from jax_cwise._compiler.ir.refusal import Refusals
 from jax_cwise._compiler.ir.setting import Setting
-from jax_cwise._compiler.loops.passes import Outcome
 from jax_cwise._core import compat, cost, precision
 from jax_cwise._ops.pack import pack, pack_p, unpack, unpack_p
 
@@ -28,19 +28,21 @@ class _RoundTrip(NamedTuple):
     carries: Mapping[int, int]  # For each leaf that the scan changes, its place in the carry.
 
 
-def carry_large_packs(outcome: Outcome, setting: Setting) -> Outcome:
-    graph, refusals = outcome.graph, dict(outcome.refusals)
+def carry_large_packs(
+    graph: Graph[Node], refusals: Refusals, setting: Setting
+) -> tuple[Graph[Node], Refusals]:
+    refusals = dict(refusals)
     while setting.is_unsharded and (trip := next(_round_trips(graph), None)):
         graph, scan = _carried(trip, graph)
         if refusal := refusals.pop(trip.scan.bodies[0].graph, None):
             refusals[scan.bodies[0].graph] = refusal
-    return Outcome(graph, refusals)
+    return graph, refusals
 
 
 def _round_trips(graph: Graph[Node]) -> Iterator[_RoundTrip]:
     def large(primitive: Any) -> list[Node]:
-        own = (x for x in graph.nodes if x.eqn.primitive is primitive)
-        return [x for x in own if _bytes_in(x.outputs) > cost.MOST_HELD_BYTES]
+        candidates = (x for x in graph.nodes if x.eqn.primitive is primitive)
+        return [x for x in candidates if _bytes_in(x.outputs) > cost.MOST_HELD_BYTES]
 
     for packing in large(pack_p):
         scan = next((x for x in graph.makers_of(packing.inputs) if x.name == "scan"), None)
@@ -53,7 +55,7 @@ def _bytes_in(values: list[Value]) -> int:
 
 
 def _round_trip(unpacking: Node, scan: Node, packing: Node) -> _RoundTrip | None:
-    """None unless each leaf goes back to its place, either through the carry or unchanged."""
+    """Returns the trip if each leaf goes back to its place, through the carry or unchanged."""
     is_whole = len(unpacking.outputs) == len(packing.inputs)
     if not is_whole or unpacking.eqn.params["slots"] != packing.eqn.params["slots"]:
         return None
@@ -67,12 +69,10 @@ def _round_trip(unpacking: Node, scan: Node, packing: Node) -> _RoundTrip | None
 
 
 def _carried(trip: _RoundTrip, graph: Graph[Node]) -> tuple[Graph[Node], Node]:
-    """The graph with a new scan, and that scan."""
+    """Returns the graph with a scan that carries the vector, and that scan."""
     unpacking, scan, packing, carries = trip
-    read = {
-        *graph.outputs,
-        *(x for node in graph.nodes if node is not packing for x in node.inputs),
-    }
+    read = {x for node in graph.nodes if node is not packing for x in node.inputs}
+    read.update(graph.outputs)
     wanted = tuple(leaf for leaf in carries if packing.inputs[leaf] in read)
     inputs = [*unpacking.inputs, *scan.inputs]
     others = [x for k, x in enumerate(scan.outputs) if k not in carries.values()]
@@ -90,15 +90,15 @@ def _carried(trip: _RoundTrip, graph: Graph[Node]) -> tuple[Graph[Node], Node]:
 
     nodes: list[Node] = []
     for node in graph.nodes:
-        own = [dataclasses.replace(x, origin=scan.origin) for x in new.nodes if node is scan]
-        for x in own or [node] * (node is not packing):
+        replacing = [dataclasses.replace(x, origin=scan.origin) for x in new.nodes if node is scan]
+        for x in replacing or [node] * (node is not packing):
             nodes.append(dataclasses.replace(x, inputs=[renamed.get(y, y) for y in x.inputs]))
     graph = Graph(graph.inputs, nodes, [renamed.get(x, x) for x in graph.outputs])
     return graph.without_dead_nodes(), next(x for x in new.nodes if x.name == "scan")
 
 
 def _scan(trip: _RoundTrip, wanted: tuple[int, ...], vector: Array, *operands: Array) -> Any:
-    """The new vector, the leaves that are `wanted` from it, and the old scan's other results."""
+    """Returns the new vector, the `wanted` leaves from it, and the scan's other results."""
     params, slots = trip.scan.eqn.params, trip.packing.eqn.params["slots"]
     constants, count = compat.scan_counts(params)
     loose = [k for k in range(count) if k not in trip.carries.values()]
@@ -107,7 +107,7 @@ def _scan(trip: _RoundTrip, wanted: tuple[int, ...], vector: Array, *operands: A
     def step(carry: Any, items: Any) -> Any:
         leaves = unpack(carry[0], slots)
         given = zip(trip.scan.inputs[:constants], operands, strict=False)
-        fixed = [leaves[frozen[x]] if x in frozen else own for x, own in given]
+        fixed = [leaves[frozen[x]] if x in frozen else operand for x, operand in given]
         state = {k: leaves[leaf] for leaf, k in trip.carries.items()}
         state |= zip(loose, carry[1], strict=True)
         results = jaxpr_as_fun(params["jaxpr"])(*fixed, *map(state.get, range(count)), *items)

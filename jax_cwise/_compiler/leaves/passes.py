@@ -1,92 +1,52 @@
-"""The passes, in order. The logger "jax_cwise.passes" shows what each makes, at level DEBUG."""
+"""Every pass for the work on leaves, in order. The logger "jax_cwise.passes" shows the results."""
 
-import logging
 from collections.abc import Callable
 
-import numpy as np
-
-from jax_cwise._compiler.ir import faults
+from jax_cwise._compiler.ir import bodies
 from jax_cwise._compiler.ir.graph import Body, Graph, Jaxpr, Node
-from jax_cwise._compiler.ir.inline import inline
 from jax_cwise._compiler.ir.printer import Printer
-from jax_cwise._compiler.ir.setting import Argument, Setting, free_axes
+from jax_cwise._compiler.ir.refusal import Refusals
+from jax_cwise._compiler.ir.setting import Argument, Setting
+from jax_cwise._compiler.kernel.target import Target
 from jax_cwise._compiler.leaves import stages, verifier
 from jax_cwise._compiler.leaves.emit import emit
-from jax_cwise._compiler.leaves.memory import Memory, assign_memory
+from jax_cwise._compiler.leaves.memory import assign_memory
 from jax_cwise._compiler.leaves.packed_scans import carry_large_packs
 from jax_cwise._compiler.leaves.partition import partition
-from jax_cwise._compiler.leaves.plan import Plan
-from jax_cwise._compiler.leaves.shard import Placement, shard
+from jax_cwise._compiler.leaves.shard import shard
 from jax_cwise._compiler.leaves.simplify import simplify
-from jax_cwise._compiler.leaves.work import Work, WorkGraph
-from jax_cwise._compiler.loops.passes import replace_loops
-from jax_cwise._core import sharding
-
-_logger = logging.getLogger("jax_cwise.passes")
+from jax_cwise._compiler.leaves.work import Work
+from jax_cwise._compiler.plan import Plan
 
 
-def make_plan(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None = None) -> Plan:
-    """A plan that has been verified, or else one that leaves the jaxpr to XLA as it is.
-
-    A body comes with its `graph`, which was imported along with the function round it.
-    """
-    try:
-        return _run_passes(jaxpr, setting, graph)
-    except Exception as error:
-        return Plan(jaxpr, setting, fault=faults.report(error))
-
-
-def _run_passes(jaxpr: Jaxpr, setting: Setting, graph: Graph[Node] | None) -> Plan:
-    printer = Printer()
-
-    def show(name: str, text: Callable[[Printer], str]) -> None:
-        if _logger.isEnabledFor(logging.DEBUG):
-            _logger.debug("%s:\n%s", name, text(printer))
-
-    imported = graph or inline(jaxpr, setting.implementation)
-    show("import", lambda printer: printer.graph(imported))
-    imported, refusals = carry_large_packs(replace_loops(imported, setting), setting)
+def plan_leaves(
+    jaxpr: Jaxpr,
+    imported: Graph[Node],
+    refusals: Refusals,
+    setting: Setting,
+    target: Target,
+    plan_body: Callable[[Body, Setting], Plan],
+    printer: Printer,
+) -> Plan:
+    imported, refusals = carry_large_packs(imported, refusals, setting)
     work = simplify(imported, setting)
-    show("simplify", work.text)
+    printer.log("simplify", lambda: work.text(printer))
     placement = shard(work)
-    show("shard", placement.text)
+    printer.log("shard", lambda: placement.text(printer))
     schedule = partition(work, placement)
-    show("partition", lambda printer: stages.text_of(schedule, printer))
+    printer.log("partition", lambda: stages.text_of(schedule, printer))
     memory = assign_memory(work, placement, schedule)
-    show("memory", memory.text)
+    printer.log("memory", lambda: memory.text(printer))
     verifier.check(imported, work, placement, memory)
 
-    def plan_body(node: Work, body: Body) -> Plan:
-        return make_plan(body.jaxpr, _setting_of(body, node, work, placement, memory), body.graph)
+    def plan_inside(node: Work, body: Body) -> Plan:
+        given = [work.arguments.get(x, Argument()) for x in node.inputs]
+        inner = bodies.setting_inside(body, node, setting, given)
+        reuses, replaced = memory.within[node]
+        found = zip(inner.arguments, reuses, placement.shardings_within(node, body), strict=False)
+        arguments = [x._replace(reuse=reuse, auto_sharding=known) for x, reuse, known in found]
+        return plan_body(body, inner._replace(arguments=arguments, replaced=replaced))
 
-    plan = emit(jaxpr, imported, work, placement, memory, plan_body, refusals)
-    show("emit", plan.text)
+    plan = emit(jaxpr, target, imported, work, placement, memory, plan_inside, refusals)
+    printer.log("emit", lambda: plan.text(printer))
     return plan
-
-
-def _setting_of(
-    body: Body, node: Work, work: WorkGraph, placement: Placement, memory: Memory
-) -> Setting:
-    outer = work.setting
-    given = [work.arguments.get(x, Argument()) for x in node.inputs[body.first_operand :]]
-    contents = (_contents_within(body, i, x.contents) for i, x in enumerate(given))
-    reuse, replaced = memory.within[node]
-    spreads = placement.spreads_within(node, body)
-    arguments = list(map(Argument, (x.name for x in given), reuse, spreads, contents))
-    if node.name == "shard_map":
-        mesh = sharding.mesh_of([*body.jaxpr.in_avals, *body.jaxpr.out_avals])
-        outer = outer._replace(mesh=mesh if free_axes(mesh) else None, on_unknown_mesh=False)
-    return outer._replace(
-        arguments=arguments,
-        replaced=replaced,
-        in_a_loop=outer.in_a_loop or body.carries is not None,
-        is_a_branch=node.name == "cond",
-        is_a_program=False,
-    )
-
-
-def _contents_within(body: Body, position: int, contents: np.ndarray | None) -> np.ndarray | None:
-    """A body may get a slice, a shard or a broadcast of a constant, and a carry only starts so."""
-    if contents is None or position in (body.carries or {}).values():
-        return None
-    return contents if contents.size == body.graph.inputs[position].aval.size else None

@@ -10,9 +10,9 @@ from jax_cwise._compiler.ir.printer import Printer
 from jax_cwise._compiler.leaves.codegen import patterns
 from jax_cwise._compiler.leaves.codegen.call import Place
 from jax_cwise._compiler.leaves.codegen.patterns import Pattern
-from jax_cwise._compiler.leaves.codegen.program import MAX_PARTIAL_TOTALS, Program
-from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._compiler.leaves.codegen.program import MAX_PARTIAL_TOTALS, LeafProgram
 from jax_cwise._compiler.leaves.work import Read, Work
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import columns
 
 
@@ -20,16 +20,16 @@ class Folded(NamedTuple):
     """Scalars that a kernel reads as one vector, and reduces."""
 
     values: Sequence[Value]
-    may_be_partial: bool  # They are all of one kernel's totals, and nothing else reads them.
+    may_be_partial: bool  # The values are all of one kernel's totals, and nothing else reads them.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
     """The elementwise work on one leaf that a kernel can do in one pass."""
 
-    program: Program
+    program: LeafProgram
     nodes: list[Work]
-    leaf: Value  # It has the size and sharding that the work has.
+    leaf: Value  # An array with the size and sharding of the work.
     reads: list[Read]  # The program's arrays.
     scalars: list[Value]
     outputs: list[Value]
@@ -61,19 +61,19 @@ class Region:
 
     @property
     def is_flat(self) -> bool:
-        """Whether it has no need of lines and columns."""
+        """Whether the region can see its leaf as a vector, with no need of lines and columns."""
         return self.kept is None and all(read.pattern is None for read in self.reads)
 
     def fits_a_kernel(self) -> bool:
-        own = (read.pattern for read in self.reads)
+        broadcasts = (read.pattern for read in self.reads)
         return (
             self.program.fits_a_kernel()
             and (self.is_flat or len(self.totals) <= MAX_PARTIAL_TOTALS)
-            and patterns.grid_for(self.leaf.aval.size, own, self.kept or ()) is not None
+            and patterns.grid_for(self.leaf.aval.size, broadcasts, self.kept or ()) is not None
         )
 
 
-class Kernel(NamedTuple):
+class KernelStage(NamedTuple):
     """Independent regions, in a few sets of twins."""
 
     work: list[Region]
@@ -82,26 +82,26 @@ class Kernel(NamedTuple):
     @property
     def twins(self) -> list[list[Region]]:
         likeness = ((region.program, region.kept is None) for region in self.work)
-        return [[self.work[i] for i in own] for own in columns.groups(likeness).values()]
+        return [[self.work[i] for i in members] for members in columns.groups(likeness).values()]
 
 
-class Scalars(NamedTuple):
+class ScalarStage(NamedTuple):
     """Nodes that do the same to different scalars, and so can be one op on vectors."""
 
     work: list[Work]
     reason: Reason = Reason.SCALAR_ARITHMETIC
 
 
-class Xla(NamedTuple):
+class XlaStage(NamedTuple):
     work: list[Work]
     reason: Reason
 
 
-Stage = Kernel | Scalars | Xla
+Stage = KernelStage | ScalarStage | XlaStage
 
 
-def kernels_in(stages: Iterable[Stage]) -> list[Kernel]:
-    return [stage for stage in stages if isinstance(stage, Kernel)]
+def kernels_in(stages: Iterable[Stage]) -> list[KernelStage]:
+    return [stage for stage in stages if isinstance(stage, KernelStage)]
 
 
 def regions_in(stages: Iterable[Stage]) -> list[Region]:
@@ -109,11 +109,11 @@ def regions_in(stages: Iterable[Stage]) -> list[Region]:
 
 
 def nodes_of_xla_in(stages: Iterable[Stage]) -> list[Work]:
-    return [node for stage in stages if not isinstance(stage, Kernel) for node in stage.work]
+    return [node for stage in stages if not isinstance(stage, KernelStage) for node in stage.work]
 
 
 def partial_totals_in(stages: Iterable[Stage]) -> set[Value]:
-    """The totals of leaves that are only ever folded together, and so need not be finished."""
+    """Returns the totals that are only ever folded together, and so need not be finished."""
     folds = (fold for region in regions_in(stages) for fold in region.folds.values())
     return {x for fold in folds if fold.may_be_partial for x in fold.values}
 
@@ -124,7 +124,7 @@ class Use(NamedTuple):
 
 
 class Uses:
-    """Who reads each value, and in which stage."""
+    """The readers of each value, with their stages."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._uses: dict[Value, list[Use]] = collections.defaultdict(list)
@@ -134,11 +134,11 @@ class Uses:
                     self._uses[x].append(Use(number, reader))
 
     def of(self, x: Value) -> Sequence[Use]:
-        """In the order in which they run, and once for each operand that it is."""
+        """Returns the value's uses in running order, one for each time that it is an operand."""
         return self._uses.get(x, ())
 
     def may_overwrite(self, x: Value, writer: Use) -> bool:
-        """Whether nothing else reads `x` by then, and the writer reads only what it overwrites."""
+        """Returns whether the writer is the last to read `x`, and reads it element by element."""
         reads = writer.reader.reads if isinstance(writer.reader, Region) else ()
         is_last = all(use.stage < writer.stage or use == writer for use in reversed(self.of(x)))
         return is_last and all(read.is_whole for read in reads if read.source is x)
@@ -154,6 +154,6 @@ def text_of(stages: Sequence[Stage], printer: Printer) -> str:
         )
 
     def heading(stage: Stage) -> str:
-        return "kernel" if isinstance(stage, Kernel) else f"XLA  # {stage.reason.name.lower()}"
+        return "kernel" if isinstance(stage, KernelStage) else f"XLA  # {stage.reason.name.lower()}"
 
     return "\n".join("\n  ".join([heading(stage), *map(line, stage.work)]) for stage in stages)

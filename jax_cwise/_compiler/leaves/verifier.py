@@ -1,6 +1,6 @@
-"""Checks the passes by walking through their stages, as if running it on types alone.
+"""Checks the passes by walking through their stages, as if running the plan on types alone.
 
-It takes nothing on trust from them, and runs for every user's program.
+The verifier trusts nothing that the passes computed, and runs for every user's program.
 """
 
 import collections
@@ -13,12 +13,12 @@ from jax_cwise._compiler.ir.graph import Graph, Node, Value
 from jax_cwise._compiler.leaves.codegen import patterns
 from jax_cwise._compiler.leaves.codegen.call import Pack, Place
 from jax_cwise._compiler.leaves.codegen.patterns import Pattern
-from jax_cwise._compiler.leaves.memory import Memory
+from jax_cwise._compiler.leaves.memory import MemoryPlan
 from jax_cwise._compiler.leaves.shard import Placement
 from jax_cwise._compiler.leaves.stages import (
-    Kernel,
+    KernelStage,
     Region,
-    Scalars,
+    ScalarStage,
     Stage,
     Use,
     Uses,
@@ -30,7 +30,9 @@ from jax_cwise._compiler.leaves.stages import (
 from jax_cwise._compiler.leaves.work import Kind, Packs, Work, WorkGraph
 
 
-def check(imported: Graph[Node], graph: WorkGraph, placement: Placement, memory: Memory) -> None:
+def check(
+    imported: Graph[Node], graph: WorkGraph, placement: Placement, memory: MemoryPlan
+) -> None:
     """Raises a `Fault` that names the first rule which the stages break."""
     regions, in_xla = regions_in(memory.stages), nodes_of_xla_in(memory.stages)
     uses = Uses(memory.stages)
@@ -96,7 +98,7 @@ def _check_shards(region: Region, placement: Placement) -> None:
 
 
 def _check_places(packs: Packs) -> None:
-    ends: dict[Pack, int] = collections.defaultdict(int)  # Those of the leaves so far.
+    ends: dict[Pack, int] = collections.defaultdict(int)  # Where each pack's latest leaf ends.
     members = (*packs.unpacked, *packs.packed)
     for (pack, offset), size in sorted({(x.place, x.aval.size) for x in members}):
         require(ends[pack] <= offset <= pack.size - size, "packed leaves lie apart, and in bounds")
@@ -104,11 +106,11 @@ def _check_places(packs: Packs) -> None:
 
 
 def _check_order(imported: Graph[Node], graph: WorkGraph, stages: Sequence[Stage]) -> None:
-    packs, memory = graph.packs, _Contents(imported.inputs, graph.packs)
+    packs, memory = graph.packs, _Availability(imported.inputs, graph.packs)
     for stage in stages:
-        if isinstance(stage, Kernel):
+        if isinstance(stage, KernelStage):
             memory.run_kernel(stage.work)
-        elif isinstance(stage, Scalars):
+        elif isinstance(stage, ScalarStage):
             memory.run_nodes(stage.work)
         else:
             for node in stage.work:
@@ -121,7 +123,7 @@ def _check_order(imported: Graph[Node], graph: WorkGraph, stages: Sequence[Stage
     faults.substitution(imported.outputs, graph.outputs[: len(imported.outputs)])
 
 
-class _Contents:
+class _Availability:
     """The values that have a buffer by now, and those that lie in each place of a pack."""
 
     def __init__(self, arguments: Sequence[Value], packs: Packs) -> None:
@@ -144,7 +146,7 @@ class _Contents:
         self._made.update(x for node in nodes for x in node.outputs)
 
     def run_kernel(self, regions: Sequence[Region]) -> None:
-        """Its regions run at once, so each can count only on what was there before."""
+        """A kernel's regions run concurrently, so each can read only what was there before."""
         writers = {place: region for region in regions for place in region.written_at.values()}
         for region in regions:
             self._check_reads(region, writers)
@@ -181,8 +183,8 @@ class _Contents:
         self._contents[place] = {x}
 
 
-def _check_overwriting(graph: WorkGraph, memory: Memory, uses: Uses) -> None:
-    """XLA would copy a buffer that we take too early, so the plan must own up to that copy."""
+def _check_overwriting(graph: WorkGraph, memory: MemoryPlan, uses: Uses) -> None:
+    """XLA would copy a buffer that we take too early, so the plan must list that copy."""
     returned, in_packs = set(graph.outputs), {x.value for x in graph.packs.unpacked}
     for number, stage in enumerate(memory.stages):
         # A region without steps only copies, or replaces a slab.

@@ -17,7 +17,7 @@ from jax_cwise._compiler.ir.printer import Printer
 from jax_cwise._compiler.ir.setting import Argument, Setting
 from jax_cwise._compiler.leaves.codegen.call import Pack, Place
 from jax_cwise._compiler.leaves.codegen.patterns import Pattern
-from jax_cwise._compiler.leaves.reasons import Reason
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import dtypes
 from jax_cwise._core.sharding import Aval
 
@@ -33,7 +33,7 @@ class Kind(enum.Enum):
 
 
 class Read(NamedTuple):
-    """How a kernel comes by an operand: as `source`, a broadcast of it, or one of its slabs."""
+    """How a kernel reads an operand: as `source`, as a broadcast of it, or as one of its slabs."""
 
     source: Value
     pattern: Pattern | None = None
@@ -58,7 +58,7 @@ class Work(Node):
     # What a region needs. XLA runs the equation on `inputs`.
     reads: Sequence[Read] = ()
     kept: Pattern | None = None  # The axes of a REDUCE's result, unless that is a scalar.
-    destination: Destination | None = None  # That of a PUT.
+    destination: Destination | None = None  # Where a PUT writes.
 
     @property
     def in_a_region(self) -> bool:
@@ -66,7 +66,7 @@ class Work(Node):
 
     @property
     def streamed(self) -> list[Value]:
-        """The arrays of which it needs just the element at hand, which may be in a register."""
+        """The operands that are read element by element, and so can be passed in registers."""
         return [x.source for x in self.reads if x.is_whole and not x.source.is_scalar]
 
     @property
@@ -78,7 +78,7 @@ class Work(Node):
 
     @property
     def is_elementwise(self) -> bool:
-        """True also of work that kernels could do, but for a broadcast."""
+        """Whether the node is elementwise, even if its broadcast keeps it out of kernels."""
         return self.kind is Kind.MAP or self.reason is Reason.BROADCAST
 
 
@@ -86,7 +86,7 @@ Makers = Mapping[Value, Work]
 
 
 class Move(NamedTuple):
-    """Says of a copy that it only puts an array into the buffer of the argument `old`."""
+    """Marks a copy whose only purpose is to put an array into the buffer of the argument `old`."""
 
     old: Value
     waits: bool  # Otherwise it may share a pass with the last work on `old`.
@@ -102,20 +102,20 @@ class Member(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        """Whether a scalar stands for it, which then has to be copied to every element."""
+        """Whether a scalar stands for the leaf, and so must be copied to every element."""
         return self.value.aval.size != self.aval.size
 
 
 class Packs(NamedTuple):
-    starts: Mapping[Pack, Value | None] = {}  # The argument that each is at first, or else zeros.
-    ends: Mapping[Value, Pack] = {}  # The results that written ones become.
+    starts: Mapping[Pack, Value | None] = {}  # Each pack's initial argument, or None for zeros.
+    ends: Mapping[Value, Pack] = {}  # For each result that is a written pack, that pack.
     unpacked: Sequence[Member] = ()
     packed: Sequence[Member] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class WorkGraph(Graph[Work]):
-    """Its inputs and outputs are the function's, and then the leaves in its `packs`."""
+    """A graph whose inputs and outputs are the function's, followed by the leaves in `packs`."""
 
     setting: Setting
     changes_nodes: bool  # Whether an op of ours became its definition, or a `cond` a selection.
@@ -128,7 +128,7 @@ class WorkGraph(Graph[Work]):
 
     @property
     def results(self) -> list[Value]:
-        """The function's own."""
+        """The function's results, without the packed leaves."""
         return self.outputs[: len(self.outputs) - len(self.packs.packed)]
 
     def kind_of(self, x: Value) -> Kind | None:

@@ -1,8 +1,10 @@
-"""Plans one kernel for a loop whose rows never meet, with a thread or a team for each row.
+"""Plans one kernel for a loop whose rows never meet. `passes` lists the passes in their order.
 
-`passes` lists the passes. They make a `nest` of the loop, give each row its own `votes`, settle its
-`border` with its `surroundings`, find its `rows`, their `shards` and the `sizes` of teams, and
-`unroll` one row's work into a `program`. That is what a `thread` or a `team` writes as it follows
-the `rules` of primitives. `tidy`, `branches`, `shared` and `stages` finish the program, `verifier`
-checks it, `limits` and `cost` judge it, and `source` and `call` make it a `plan`.
+nest       The loop with its bodies inlined and simplified, and what each primitive does to axes.
+rows       Finds the row axes, the sums over them, and the share of each device.
+stopping   Lets each row stop by itself, and handles checks such as `equinox.error_if`.
+boundary   The kernel's operands and results, and what it writes in place.
+lowering   Writes one row's work in the kernel language, for a thread or for a team.
+
+`profit` compares the kernel with XLA's loop, and `plan` is what the front end is given.
 """

@@ -1,185 +1,262 @@
-"""The passes for one loop, in order, and how its kernel takes its place in the graph."""
+"""Every pass for one loop, in order. The logger "jax_cwise.passes" shows what each of them makes.
+
+Any pass may raise a `Refusal`, which leaves the loop to XLA.
+"""
 
 import contextlib
+import copy
 import dataclasses
-import functools
-import logging
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jax import lax
 
 from jax_cwise._compiler.ir import faults
-from jax_cwise._compiler.ir.graph import Graph, Node, Value, node_like
+from jax_cwise._compiler.ir.graph import Graph, Node, node_like
 from jax_cwise._compiler.ir.primitives import Trait
+from jax_cwise._compiler.ir.printer import Printer
+from jax_cwise._compiler.ir.refusal import Obstacle, Refusal, Refusals
 from jax_cwise._compiler.ir.setting import Setting
-from jax_cwise._compiler.loops import (
-    border,
-    call,
-    emit,
-    errors,
-    fission,
-    limits,
-    lockstep,
-    nest,
-    regions,
-    shards,
-    time_limit,
-    verifier,
+from jax_cwise._compiler.kernel import branches, dead_code, fma, verifier
+from jax_cwise._compiler.kernel.target import Target
+from jax_cwise._compiler.loops import emit, listings, profit
+from jax_cwise._compiler.loops.boundary import ports
+from jax_cwise._compiler.loops.boundary.surroundings import Surroundings
+from jax_cwise._compiler.loops.lowering import lower
+from jax_cwise._compiler.loops.nest import expand, labels, libraries, overwrites, regions, structure
+from jax_cwise._compiler.loops.nest.dead_code import without_dead_code
+from jax_cwise._compiler.loops.rows import axes, choice, fission, sharding
+from jax_cwise._compiler.loops.rows.verifier import check_rows
+from jax_cwise._compiler.loops.stopping import checks, lockstep, time_limit, votes
+
+_TOO_LARGE = Obstacle.TOO_LARGE, Obstacle.TOO_MUCH_MEMORY
+_FEWEST_MEANT_AS_ROWS = 32
+
+
+class Context(NamedTuple):
+    """What is the same for all the loops of a graph."""
+
+    setting: Setting
+    target: Target
+    printer: Printer
+
+
+class _Draft:
+    """One loop on its way to a kernel. Each pass is a method, which returns what it has made."""
+
+    def __init__(self, node: Node, graph: Graph[Node], context: Context) -> None:
+        self.node, (self.setting, self.target, self.printer) = node, context
+        self.outside = Surroundings(graph, node, self.setting)
+        self.wanted = {x for x in node.outputs if self.outside.readers[x]}
+        self.may_replace_votes = True
+
+    def expand(self) -> Any:
+        arrays = len(self.node.inputs + self.node.outputs)
+        if _equations_in(self.node) + 2 * arrays > self.target.most_equations:
+            raise Refusal(Obstacle.TOO_LONG, detail=self.target.most_equations)
+        expanded = expand.expand_loop(self.node, self.target.platform)
+        self.loop = without_dead_code(expanded, self.wanted)
+        return self.loop
+
+    def replace_checks(self) -> Any:
+        self.loop = without_dead_code(checks.replace_error_callbacks(self.loop), self.wanted)
+        if structure.can_fail(self.loop) and self.setting.mesh is not None:
+            raise Refusal(Obstacle.CHECKS_ON_A_MESH)
+        return self.loop
+
+    def replace_votes(self) -> Any:
+        found = votes.find_votes(self.loop, self.outside.before, self.wanted)
+        may_run_twice = self.setting.mesh is None and not structure.can_fail(self.loop)
+        is_usable = self.may_replace_votes and (may_run_twice or not found.needs_lockstep)
+        self.votes = found if is_usable else votes.Votes()
+        reusing = structure.rewrite_while_loops(self.loop, votes.reuse_the_tests_sums)
+        self.loop, self.lockstep = self.votes.replace_in(reusing), None
+        if verdict := self.votes.needs_lockstep:
+            self.lockstep = lockstep.with_least_steps(self.loop, verdict)
+            self.loop, self.wanted = self.lockstep.loop, {*self.wanted, self.lockstep.counts}
+            self.outside.add_before([self.lockstep.zeros])
+        return self.loop
+
+    def limit_time(self) -> Any:
+        if (limit := self.target.time_limit) is not None:
+            self.loop = time_limit.with_a_budget(
+                self.loop, lambda equations: profit.time_of_work(equations, self.target) / limit
+            )
+            if structure.can_fail(self.loop) and self.setting.mesh is not None:
+                raise Refusal(Obstacle.TIME_LIMIT)
+        return self.loop
+
+    def connect(self) -> Any:
+        self.boundary = ports.connect(self.loop, self.wanted, self.outside)
+        if self.lockstep:  # Both runs read the same operands.
+            self.boundary = self.boundary._replace(may_overwrite=[])
+        return self.boundary
+
+    def find_axes(self) -> Any:
+        labels.check_support(self.boundary.loop)
+        self.axes = axes.find_axes(self.boundary.loop)
+        return self.axes
+
+    def choose_rows(self) -> Any:
+        self.rows = choice.choose_rows(self.axes, self.votes.flags, self.target)
+        check_rows(self.boundary.loop, self.rows)
+        return self.rows
+
+    def shard_rows(self) -> Any:
+        on_auto_axes = self.boundary.operands.items() if self.setting.has_auto_axes else ()
+        guesses = {x: self.outside.guess_sharding(port) for x, port in on_auto_axes}
+        self.rows = sharding.shard_rows(self.rows, guesses, self.boundary.results, self.setting)
+        return self.rows
+
+    def lower(self) -> None:
+        """Tries the best sizes of team in turn, until a program fits the target."""
+        boundary, target, equations = self.boundary, self.target, _equations_in(self.node)
+        most = target.most_instructions + target.instructions_per_equation * equations
+        refusal = Refusal(Obstacle.TOO_LARGE, detail=most)
+        for rows in choice.teams_to_try(boundary.loop, self.rows, most, target):
+            try:
+                self.signature, self.program = lower(boundary, rows, self.outside, most, target)
+                self._log("lower", self.program)
+                for kernel_pass in (*KERNEL_PASSES, *target.last_passes):
+                    self.program = kernel_pass(self.program)
+                    self._log(kernel_pass.__name__, self.program)
+                verifier.check(self.program, self.signature.row_sizes)
+                self.kernel = target.build(self.program)
+                self._log("render", self.kernel.source)
+                return
+            except Refusal as found:
+                if found.obstacle not in _TOO_LARGE:
+                    raise
+                refusal = found
+        raise refusal
+
+    def emit(self) -> Any:
+        boundary, target = self.boundary, self.target
+        time = target.time_after_lowering(self.program)
+        if not (self.setting.is_forced or profit.pays(boundary.loop, self.rows, time, target)):
+            raise Refusal(Obstacle.NO_GAIN)
+        if target.time_limit is not None and time > target.time_limit:
+            raise Refusal(Obstacle.TIME_LIMIT)
+        lowered = self.signature, self.program, self.kernel
+        kernel = emit.node_for(boundary, self.outside, *lowered, target)
+        runs = [kernel]
+        if self.lockstep:
+            runs = [self.lockstep.zeros, *self.lockstep.run_twice(kernel)]
+        copies = [node_like(kernel, lax.copy_p, [y], [x]) for x, y in boundary.duplicates.items()]
+        self.nodes = [*boundary.hoisted, *runs, *copies]
+        self.time = kernel.eqn.params["plan"].microseconds
+        return self.nodes
+
+    def run(self, first: Any, last: Any) -> "_Draft":
+        for one_pass in PASSES[PASSES.index(first) : PASSES.index(last) + 1]:
+            self._log(one_pass.__name__, one_pass(self))
+        return self
+
+    def _log(self, name: str, made: Any) -> None:
+        if made is not None:
+            self.printer.log(name, lambda: listings.text_of(made, self.printer))
+
+
+PASSES = (
+    _Draft.expand,
+    _Draft.replace_checks,
+    _Draft.replace_votes,
+    _Draft.limit_time,
+    _Draft.connect,
+    _Draft.find_axes,
+    _Draft.choose_rows,
+    _Draft.shard_rows,
+    _Draft.lower,  # This one runs the kernel passes, and then the target's.
+    _Draft.emit,
 )
-from jax_cwise._compiler.loops.border import Border
-from jax_cwise._compiler.loops.expand import expand
-from jax_cwise._compiler.loops.nest import Loop
-from jax_cwise._compiler.loops.overwrites import without_whole_overwrites
-from jax_cwise._compiler.loops.plan import Obstacle, Refusal, loop_p
-from jax_cwise._compiler.loops.prune import pruned
-from jax_cwise._compiler.loops.rows import Found, find_rows
-from jax_cwise._compiler.loops.surroundings import Surroundings
-from jax_cwise._compiler.loops.votes import Votes, find_votes, reusing_the_tests_sums
-from jax_cwise._core import cost
-
-_logger = logging.getLogger("jax_cwise.passes")
+KERNEL_PASSES = dead_code.remove_dead_code, fma.fuse_products, branches.restore_branches
 
 
-class Outcome(NamedTuple):
-    graph: Graph[Node]
-    refusals: Mapping[Graph[Node], Refusal]  # For the bodies of the loops that stay with XLA.
-
-
-def replace_loops(graph: Graph[Node], setting: Setting) -> Outcome:
-    """Each of the graph's own loops that gets a kernel becomes a node of `loop_p`."""
+def replace_loops(graph: Graph[Node], context: Context) -> tuple[Graph[Node], Refusals]:
+    """Puts a `loop_p` node in the place of each of the graph's own loops that gets a kernel."""
+    setting, target, _ = context
     if setting.implementation == "xla":
-        return Outcome(graph, {})
-    graph = _replace_regions(graph, setting) if setting.mesh is None else graph
+        return graph, {}
+    if setting.mesh is None:
+        for region in list(regions.find_regions(graph, setting.in_a_loop, target.platform)):
+            with contextlib.suppress(Refusal):
+                scan, wrapped = regions.as_a_scan(region, graph, setting.replaced)
+                graph = _replace(scan, wrapped, context)
     if not any(x.has(Trait.LOOP) for x in graph.nodes):
-        return Outcome(graph, {})
-    graph, refusals = without_whole_overwrites(graph).without_dead_nodes(), {}
+        return graph, {}
+    graph, refusals = overwrites.without_whole_overwrites(graph).without_dead_nodes(), {}
     for node in [x for x in graph.nodes if x.has(Trait.LOOP) and x.bodies]:
         try:
-            graph = _replace(node, graph, setting)
+            graph = _replace(node, graph, context)
         except Refusal as refusal:
             refusals[node.bodies[0].graph] = refusal
-    return Outcome(graph, refusals)
+    return graph, refusals
 
 
-def _replace_regions(graph: Graph[Node], setting: Setting) -> Graph[Node]:
-    for region in list(regions.find_regions(graph, setting.in_a_loop)):
-        with contextlib.suppress(Refusal):
-            graph = _replace(*regions.as_a_scan(region, graph, setting.replaced), setting)
-    return graph
-
-
-def _replace(node: Node, graph: Graph[Node], setting: Setting) -> Graph[Node]:
-    """Returns the graph with a kernel in the loop's place, or raises a `Refusal`."""
+def _replace(loop: Node, graph: Graph[Node], context: Context) -> Graph[Node]:
     try:
-        return _with(_run_passes(node, Surroundings.of(graph, setting), setting), node, graph)
+        new = _nodes_for(loop, graph, context)
     except Refusal:
         raise
     except Exception as error:
         raise Refusal(Obstacle.FAULT, detail=faults.report(error)) from error
-
-
-def _run_passes(node: Node, outside: Surroundings, setting: Setting) -> list[Node]:
-    """The nodes that stand for a loop."""
-    limits.check_length(node)
-    wanted = {x for x in node.outputs if outside.readers[x]}
-    loop = pruned(errors.without_callbacks(pruned(expand(node), wanted)), wanted)
-    if nest.can_fail(loop) and setting.mesh is not None:
-        raise Refusal(Obstacle.CHECKS_ON_A_MESH)
-    votes = find_votes(loop, outside.before(node), wanted)
-    loop = reusing_the_tests_sums(loop)
-    if votes.needs_lockstep and (nest.can_fail(loop) or setting.mesh is not None):
-        votes = Votes()
-    if setting.has_time_limit:
-        loop = time_limit.with_a_budget(loop)
-        if nest.can_fail(loop) and setting.mesh is not None:
-            raise Refusal(Obstacle.TIME_LIMIT)
-    return _kernels_for(loop, votes, wanted, outside, setting)
-
-
-def _kernels_for(
-    loop: Loop, votes: Votes, wanted: Set[Value], outside: Surroundings, setting: Setting
-) -> list[Node]:
-    own = votes.taken_by_each_row(loop)
-    if verdict := votes.needs_lockstep:
-        in_step = lockstep.with_least_steps(own, verdict)
-        settled = border.settle(
-            in_step.loop, {*wanted, in_step.counts}, outside.with_a_node_before(in_step.zeros)
-        )._replace(may_overwrite=[])
-    else:
-        settled = border.settle(own, wanted, outside)
-    found = _rows_of(settled, votes.flags)
-    if not votes.hold_for(settled.loop, found.rows, wanted):
-        return _kernels_for(loop, Votes(), wanted, outside, setting)
-    if verdict:
-        kernel = _kernel_for(settled, found, setting)
-        return [in_step.zeros, *settled.lifted, *in_step.run_twice(kernel)]
-
-    def whole() -> list[Node]:
-        return _with_its_border(_kernel_for(settled, found, setting), settled)
-
-    def in_halves(halves: fission.Halves) -> list[Node]:
-        nodes = []
-        for half in halves.with_rows, halves.without_rows:
-            own = border.settle(half, {*wanted, *halves.passed}, outside)
-            kernel = _kernel_for(own, _rows_of(own, votes.flags), setting)
-            nodes += _with_its_border(kernel, own)
-        return list(dict.fromkeys(nodes))  # Both may lift the same work.
-
-    if (halves := fission.split(own, found.deferred, wanted)) is None:
-        return whole()
-    return _quickest([whole, functools.partial(in_halves, halves)])
-
-
-def _quickest(ways: Sequence[Callable[[], list[Node]]]) -> list[Node]:
-    def time(nodes: Sequence[Node]) -> float:
-        return sum(x.eqn.params["plan"].microseconds for x in nodes if x.eqn.primitive is loop_p)
-
-    possible, refusals = [], []
-    for way in ways:
-        try:
-            possible.append(way())
-        except Refusal as refusal:
-            refusals.append(refusal)
-    if not possible:
-        raise refusals[-1]
-    return min(possible, key=time)
-
-
-def _rows_of(settled: Border, flags: Sequence[Value]) -> Found:
-    limits.check_equations(settled.loop)
-    found = find_rows(settled.loop, flags)
-    verifier.check_rows(settled.loop, found.rows)
-    return found
-
-
-def _kernel_for(settled: Border, found: Found, setting: Setting) -> Node:
-    node, loop = settled.loop.node, settled.loop
-    rows = shards.split_rows(found.rows, settled, setting)
-    rows = call.in_the_order_of_memory(rows, {**settled.operands, **settled.results})
-    _logger.debug("rows of %s: %s; mixed: %s", node.name, rows.dimensions, list(found.mixed))
-
-    with limits.blaming_what_mixes(loop, found.mixed):
-        rows, arguments, code = emit.first_that_fits(settled, rows)
-        if not setting.is_forced:
-            limits.check_gain(loop, rows, code)
-    plan = emit.plan_of(settled, rows, arguments, code)
-    if setting.has_time_limit and plan.microseconds > cost.LONGEST_KERNEL_BESIDE_A_DISPLAY:
-        raise Refusal(Obstacle.TIME_LIMIT)
-    _logger.debug("source of %s:\n%s", node.name, plan.kernel.source)
-    inputs, outputs = ([x.array for x in own] for own in (arguments.operands, arguments.results))
-    inputs += plan.fallback.inputs if plan.fallback else []
-    return node_like(node, loop_p, inputs, outputs, plan=plan)
-
-
-def _with_its_border(kernel: Node, settled: Border) -> list[Node]:
-    copies = [node_like(kernel, lax.copy_p, [same], [x]) for x, same in settled.repeats.items()]
-    return [*settled.lifted, kernel, *copies]
-
-
-def _with(stand_ins: list[Node], loop: Node, graph: Graph[Node]) -> Graph[Node]:
-    """The transposes that the kernel reads and writes through go too."""
-    made, nodes = {x for node in stand_ins for x in node.outputs}, list[Node]()
+    # The transposes and the epilogues that the kernel has taken over go too.
+    made, nodes = {x for node in new for x in node.outputs}, list[Node]()
     for node in graph.nodes:
-        nodes += stand_ins if node is loop else [node] * made.isdisjoint(node.outputs)
+        nodes += new if node is loop else [node] * made.isdisjoint(node.outputs)
     return dataclasses.replace(graph, nodes=nodes).without_dead_nodes()
+
+
+def _nodes_for(loop: Node, graph: Graph[Node], context: Context) -> list[Node]:
+    """Plans the loop whole, and in two halves if it can be split. Returns the quicker way."""
+    draft = _Draft(loop, graph, context).run(_Draft.expand, _Draft.choose_rows)
+    if not draft.votes.hold_for(draft.boundary.loop, draft.rows, draft.wanted):
+        draft = _Draft(loop, graph, context)
+        draft.may_replace_votes = False
+        draft.run(_Draft.expand, _Draft.choose_rows)
+
+    most_bytes = context.target.most_temporary_bytes
+    halves = fission.split(draft.loop, draft.axes, draft.rows, draft.wanted, most_bytes)
+    if not halves.loops:
+        return _finish(draft).nodes
+
+    def finish_a_half(loop: structure.Loop) -> _Draft:
+        half = copy.copy(draft)
+        half.loop, half.wanted = loop, {*draft.wanted, *halves.passed}
+        return _finish(half.run(_Draft.connect, _Draft.choose_rows))
+
+    ways = []
+    with contextlib.suppress(Refusal):
+        ways.append([_finish(draft)])
+    with contextlib.suppress(Refusal) if ways else contextlib.nullcontext():
+        ways.append(list(map(finish_a_half, halves.loops)))
+    quickest = min(ways, key=lambda way: sum(x.time for x in way))
+    # Both halves may hoist the same node.
+    return list(dict.fromkeys(node for x in quickest for node in x.nodes))
+
+
+def _finish(draft: _Draft) -> _Draft:
+    with _blaming_what_mixes(draft.axes):
+        return draft.run(_Draft.shard_rows, _Draft.emit)
+
+
+@contextlib.contextmanager
+def _blaming_what_mixes(found: axes.LoopAxes) -> Iterator[None]:
+    """A row is often too large only because it is really many rows, which some equation mixes."""
+    try:
+        yield
+    except Refusal as refusal:
+        loop, mixed = found.loop, found.mixed
+        state = [*(x.current for x in loop.carries), *(x.item for x in (*loop.reads, *loop.writes))]
+        sizes = {size for x in state for size in x.shape if size >= _FEWEST_MEANT_AS_ROWS}
+        suspects = [x for x, node in mixed.items() if x.size in sizes and node is not loop.node]
+        if refusal.obstacle not in (*_TOO_LARGE, Obstacle.NO_GAIN) or not suspects:
+            raise
+        longest = max(suspects, key=lambda axis: axis.size)
+        is_a_vote = libraries.is_a_vote_of_equinox(mixed[longest])
+        obstacle = Obstacle.UNKNOWN_VOTE if is_a_vote else Obstacle.MIXES_ROWS
+        raise Refusal(obstacle, mixed[longest], longest.size) from None
+
+
+def _equations_in(node: Node) -> int:
+    return 1 + sum(_equations_in(x) for body in node.bodies for x in body.graph.nodes)

@@ -65,8 +65,8 @@ def test_a_failure_to_compile_reaches_the_caller_and_leaves_no_thread(monkeypatc
     compile_source = nvrtc.compile_source
     monkeypatch.setattr(nvrtc, "compile_source", lambda _, card: compile_source("not C++", card))
     with pytest.raises(RuntimeError, match=r"(?s)does not compile:.*not C\+\+"):
-        cuda_text(cwise.fuse(lambda tree: double(tree)), TREE)
-    assert not [own for own in threading.enumerate() if own.name.startswith("jax_cwise")]
+        cuda_text(cwise.fuse(lambda tree: double(tree), implementation="cuda"), TREE)
+    assert not [x for x in threading.enumerate() if x.name.startswith("jax_cwise")]
 
 
 @pytest.mark.parametrize("kind", ["explicit", "auto"])

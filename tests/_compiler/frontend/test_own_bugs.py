@@ -26,18 +26,17 @@ def fail(*_, **__):
 
 ARGUMENTS = normal(64), [normal(i + 2) for i in range(20)]
 PLACES = [
-    "loops.rows:find_rows",
-    "loops.regions:find_regions",
+    "loops.rows.axes:find_axes",
+    "loops.nest.regions:find_regions",
     "leaves.passes:partition",
     "cuda.nvrtc:compile_source",
-    "cuda.launch:call",
+    "cuda.target.Cuda:launch",
 ]
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_any_exception(monkeypatch, place):
     module, name = place.split(":")
-    module = "loops.passes" if name == "find_rows" else module
     monkeypatch.setattr(pkgutil.resolve_name(f"jax_cwise._compiler.{module}"), name, fail)
     with pytest.warns(UserWarning, match="found a bug.*KeyError: 'planted'"):
         assert_agree(cwise.jit(program())(*ARGUMENTS), jax.jit(program())(*ARGUMENTS))

@@ -13,11 +13,11 @@ from jax.extend.core import Primitive, primitives
 from jax.interpreters import batching
 
 import jax_cwise as cwise
-from jax_cwise._compiler.ir.primitives import RULES
+from jax_cwise._compiler.ir.primitives import INFO
 from jax_cwise._core import compat
 
 DTYPES = ["bool", *INTEGERS, *FLOATS]
-IN_KERNELS = {name for name, rule in RULES.items() if rule.on_floats or rule.on_integers}
+IN_KERNELS = {name for name, info in INFO.items() if set(info.kinds) & set("if")}
 GENERIC = [
     compat.private("jax._src.interpreters.batching", f"{kind}_batcher")
     for kind in ("vectorized", "broadcast")

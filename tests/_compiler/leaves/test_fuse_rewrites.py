@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import make_mesh
 
 import jax_cwise as cwise
-from jax_cwise._core import cost
+from jax_cwise._compiler.cuda.target import Cuda
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -146,7 +146,7 @@ PICKS = {
 
 @pytest.mark.parametrize("name", PICKS)
 def test_a_cond_that_only_picks_arrays_is_a_selection_in_a_loop(fuse, rng, name, monkeypatch):
-    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)  # The loop stays with XLA.
+    monkeypatch.setattr(Cuda, "most_equations", 0)  # The loop stays with XLA.
     (f, stays), flags = PICKS[name], np.array([True, False, False, True])
     assert ("cond, branch" in cwise.jit(f).explain(TREE, TREE, flags)) == stays
     check_values(fuse, rng, f, flags)
@@ -156,7 +156,7 @@ def test_a_cond_that_only_picks_arrays_is_a_selection_in_a_loop(fuse, rng, name,
     ("size", "implementation", "stays"), [(9, None, False), (9, "xla", True), (10**6, None, True)]
 )
 def test_a_cond_that_picks_large_arrays_stays(size, implementation, stays, monkeypatch):
-    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+    monkeypatch.setattr(Cuda, "most_equations", 0)
     x = jax.ShapeDtypeStruct((size,), "f4")
     traced = cwise.jit(PICKS["swaps"][0], implementation=implementation).trace(
         x, x, np.ones(4, bool)
@@ -175,7 +175,7 @@ SCALAR_STEPS = {
 @pytest.mark.parametrize("dtypes", [["f4"] * 20, ["bfloat16", "i4", "f4"] * 13], ids=len)
 @pytest.mark.parametrize("name", SCALAR_STEPS)
 def test_many_alike_scalars_in_a_loop(fuse, rng, name, dtypes, monkeypatch):
-    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+    monkeypatch.setattr(Cuda, "most_equations", 0)
     f, flags = SCALAR_STEPS[name], np.array([True, False, False])
     trees = [[draw(rng, (), "f4").astype(jnp.dtype(dtype)) for dtype in dtypes] for _ in "ab"]
     assert "out of a vector" in cwise.jit(f).explain(*trees, flags)
@@ -184,7 +184,7 @@ def test_many_alike_scalars_in_a_loop(fuse, rng, name, dtypes, monkeypatch):
 
 @pytest.mark.gpu_compiler
 def test_launches_do_not_grow_with_the_scalars_of_a_loop(monkeypatch):
-    monkeypatch.setattr(cost, "MOST_LOOP_EQUATIONS", 0)
+    monkeypatch.setattr(Cuda, "most_equations", 0)
 
     def track(averages, rows):
         return lax.scan(lambda old, row: ([x / 2 + row[0] for x in old], None), averages, rows)[0]

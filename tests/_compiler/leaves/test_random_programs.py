@@ -24,13 +24,13 @@ def test_values_are_jax_jits(kernel_calls, seed, number):
 
 
 def forget_the_extent_of_repeated_work(monkeypatch):
-    recipe = build._recipe
+    operands_of = build._operands_of
 
     def without_extent(node):
-        primitive, axes, (_, *layout), *rest = recipe(node)
-        return primitive, axes, *layout, *rest
+        axes, (_, *layout), *rest = operands_of(node)
+        return axes, *layout, *rest
 
-    monkeypatch.setattr(build, "_recipe", without_extent)
+    monkeypatch.setattr(build, "_operands_of", without_extent)
 
 
 def write_a_scalar_for_a_packed_array(monkeypatch):

@@ -14,7 +14,7 @@ from meshes import make_mesh, put
 import jax_cwise as cwise
 from jax_cwise._compiler.leaves import shard, verifier
 from jax_cwise._compiler.leaves.codegen.call import Place
-from jax_cwise._compiler.leaves.stages import Xla
+from jax_cwise._compiler.leaves.stages import XlaStage
 from jax_cwise._compiler.leaves.stages import kernels_in as kernel_stages_in
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("standard_promotion")]
@@ -83,11 +83,11 @@ def drop_a_region(plan):
 
 
 def repeat_an_effect(plan):
-    plan.stages.append(Xla([next(x for x in plan.graph.nodes if x.eqn.effects)], ""))
+    plan.stages.append(XlaStage([next(x for x in plan.graph.nodes if x.eqn.effects)], ""))
 
 
 def divide_in_xla_too(plan):
-    plan.stages.append(Xla(plan.divisions[0].nodes, ""))
+    plan.stages.append(XlaStage(plan.divisions[0].nodes, ""))
 
 
 def read_what_was_overwritten(plan):

@@ -16,7 +16,7 @@ from meshes import make_mesh
 
 import jax_cwise as cwise
 from jax_cwise._compiler.ir.inline import inline
-from jax_cwise._core import cost
+from jax_cwise._compiler.ir.setting import MOST_ELEMENTS_IN_A_TABLE
 
 pytestmark = pytest.mark.usefixtures("kernels_for_short_loops", "standard_promotion")
 
@@ -66,7 +66,7 @@ def test_a_constant_of_a_dtype_that_kernels_lack(dtype):
 
 @pytest.mark.cuda
 def test_a_large_constant_is_an_operand():
-    f = looking_up(normal(cost.MOST_ELEMENTS_IN_SOURCE + 1))
+    f = looking_up(normal(MOST_ELEMENTS_IN_A_TABLE + 1))
     check(f, integers(ROWS, low=0))
     assert operands_of(f, integers(ROWS)) > 1
 

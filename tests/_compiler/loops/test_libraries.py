@@ -14,8 +14,8 @@ from jax import lax, random
 from loop_helpers import ROWS, assert_agree, check, loops_in, normal
 
 import jax_cwise as cwise
-from jax_cwise._compiler.loops import idle
-from jax_cwise._compiler.loops.definitions import libraries
+from jax_cwise._compiler.loops.nest import libraries
+from jax_cwise._compiler.loops.stopping import proofs
 
 pytestmark = [
     pytest.mark.cuda,
@@ -73,7 +73,7 @@ def test_a_librarys_vote_is_known_whatever_its_source_says(monkeypatch):
 @pytest.mark.parametrize("shape", ["_chooses_the_first_stage", "_ends_a_masked_loop"])
 def test_a_vote_of_another_shape_is_named_as_the_cause(monkeypatch, shape):
     monkeypatch.setattr(libraries, shape, lambda *_: False)
-    monkeypatch.setattr(idle, "prove", lambda *_: None)
+    monkeypatch.setattr(proofs, "prove", lambda *_: None)
     report = cwise.jit(lorenz_sweep()).explain(np.zeros(4096, "f4"))
     assert "not one kernel, as Equinox or Diffrax asks whether any row has work" in report
 

@@ -13,8 +13,7 @@ from jax import lax
 from loop_helpers import loops_in, teams_of
 
 import jax_cwise as cwise
-from jax_cwise._compiler.loops import arrays, cost, parts, rows
-from jax_cwise._compiler.loops.rules import moves
+from jax_cwise._compiler.kernel import liveness
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("standard_promotion")]
 
@@ -60,7 +59,7 @@ def too_long(x):
         (lambda x: x.at[0].apply(jnp.sin), "f4", "kernels have no scatter with this update_jaxpr"),
         (jnp.sin, "c8", "kernels have no sin for dtype complex64"),
         (lambda x: x + x, "float8_e4m3fn", "kernels have no add for dtype float8_e4m3fn"),
-        (too_long, "f4", "a row takes each of its threads more than"),
+        (too_long, "f4", "each thread of a row would need more than"),
     ],
 )
 def test_explain_names_what_keeps_a_loop_with_xla(step, dtype, words):
@@ -100,7 +99,7 @@ def test_parts_of_sums_take_bounded_memory():
     def f(x):
         return lax.scan(lambda x, _: (jnp.sin(x), x.sum()), x, length=1000)
 
-    assert "more than 64 MB in parts" in cwise.jit(f).explain(array(100_000))
+    assert "more than 64 MB of partial sums" in cwise.jit(f).explain(array(100_000))
 
 
 @teams_of(1)
@@ -163,8 +162,8 @@ def test_planning_visits_a_nested_scan_once(monkeypatch):
         inner = nested(depth - 1) if depth else jnp.sin
         return lambda x: lax.scan(lambda c, _: (inner(c) + c[::-1].sum(), None), x, length=3)[0]
 
-    visits = mock.Mock(wraps=cost._most_live)
-    monkeypatch.setattr(cost, "_most_live", visits)
+    visits = mock.Mock(wraps=liveness.most_live_words)
+    monkeypatch.setattr(liveness, "most_live_words", visits)
     assert loops_in(cwise.jit(nested(9), implementation="cuda").explain(array(256)))
     assert 0 < visits.call_count < 200
 
@@ -185,42 +184,3 @@ def test_nvrtc_takes_what_the_emulator_does(dtype):
     fused = cwise.fuse(lambda x, count: lax.fori_loop(0, count, step, x), implementation="cuda")
     text = cuda_text(fused, array(64, 3, dtype=dtype), 5)
     assert kernels_in(text) == ["fuse"] and "while" not in text
-
-
-def overlook_mixing(monkeypatch):
-    monkeypatch.setattr(rows, "_uses_of", lambda *_: ({}, {}))
-
-
-def forget_sums(monkeypatch):
-    monkeypatch.setattr(
-        parts.PartialSums, "of", lambda steps, axes: parts.PartialSums(steps, axes, {}, {})
-    )
-
-
-def misplace_items(monkeypatch):
-    monkeypatch.setattr(arrays, "strides_through", lambda view, _: (999,) * len(view))
-
-
-def drop_elements(monkeypatch):
-    rule = moves.RULES["rev"]._replace(run=lambda thread, _, x: thread.held(x)[:, :1])
-    monkeypatch.setitem(rows.rules.RULES, "rev", rule)
-
-
-@pytest.mark.parametrize(
-    "plant, finding",
-    [
-        (overlook_mixing, "no equation mixes rows"),
-        (forget_sums, "no sum over rows is forgotten"),
-        (misplace_items, "every access is in bounds"),
-        (drop_elements, "a row's share of"),
-    ],
-)
-def test_the_verifier_leaves_a_bad_plan_to_xla(monkeypatch, plant, finding):
-    def f(x):
-        return lax.scan(lambda x, _: (x[:, ::-1], x.sum()), x, length=100)
-
-    plant(monkeypatch)
-    with pytest.warns(UserWarning, match=finding):
-        assert "there is a bug in jax_cwise" in cwise.jit(f).explain(array(64, 3))
-        with pytest.raises(RuntimeError, match="a bug of its own"):
-            cuda_text(cwise.fuse(f, implementation="cuda"), array(64, 3))

@@ -1,7 +1,6 @@
 """Each device runs its own rows, and nothing is gathered."""
 
 import contextlib
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -63,9 +62,12 @@ def test_the_gradient_of_a_cast():
 
 
 def test_in_a_shard_map_that_leaves_an_axis():
+    def in_a_shard(start):
+        return lax.scan(lambda x, _: (jnp.sin(x) + 1, x), start, length=9)[1]
+
     def f(start):
-        own = functools.partial(simulate, 0.5, key=jax.random.key(0))
-        return jax.shard_map(own, in_specs=P("a"), out_specs=P(None, "a"), axis_names={"a"})(start)
+        specs = dict(in_specs=P("a"), out_specs=P(None, "a"))
+        return jax.shard_map(in_a_shard, axis_names={"a"}, **specs)(start)
 
     check(f, "explicit", (P("a", "b"),), normal(40, 6), rows=[(10, 3)])
 
@@ -101,7 +103,9 @@ def test_a_row_that_spans_devices_stays_with_xla():
     def f(x):
         return lax.fori_loop(0, 3, lambda _, x: x + x[::-1] / 2, x)
 
-    assert "not split evenly along its rows" in check(f, "auto", (P("a"),), normal(8), rows=[])
+    assert "sharded unevenly, or along an axis within a row" in check(
+        f, "auto", (P("a"),), normal(8), rows=[]
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -24,7 +24,7 @@ from loop_helpers import (
 )
 
 import jax_cwise as cwise
-from jax_cwise._compiler.loops import votes
+from jax_cwise._compiler.loops.stopping import votes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernels_for_short_loops")]
 

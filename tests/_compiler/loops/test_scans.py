@@ -13,7 +13,8 @@ from loop_helpers import ROWS, assert_agree, check, integers, loops_in, normal
 from optional import nnx
 
 import jax_cwise as cwise
-from jax_cwise._core import cost
+from jax_cwise._compiler.cuda import prefetch
+from jax_cwise._compiler.loops.boundary import epilogue
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernels_for_short_loops")]
 
@@ -194,7 +195,7 @@ def test_streams_that_are_read_into_the_cache_first(monkeypatch, reverse):
     def f(xs):
         return lax.scan(lambda c, x: (3 * c + x, c), xs[0], xs, reverse=reverse)
 
-    monkeypatch.setattr(cost, "BYTES_OF_THE_CACHE", 0)
+    monkeypatch.setattr(prefetch, "_BYTES_OF_THE_L2_CACHE", 0)
     assert not re.search(r"Scan<\d+, \d+, 0,", cwise.jit(f).generated_source(integers(201, ROWS)))
     check(f, integers(201, ROWS))
 
@@ -221,7 +222,7 @@ def test_light_work_on_a_stream_joins_the_kernel_where_that_saves_a_pass(monkeyp
 
     args = integers(3, 5, ROWS), integers(ROWS)
     apart = cwise.jit(f).generated_source(*args)
-    monkeypatch.setattr(cost, "LEAST_ELEMENTS_TO_TAKE_IN", 0)
+    monkeypatch.setattr(epilogue, "_LEAST_ELEMENTS", 0)
     assert (cwise.jit(f).generated_source(*args) != apart) == joins
     assert_agree(cwise.jit(f)(*args), jax.jit(f)(*args))
 

@@ -8,7 +8,9 @@ from jax import lax
 from loop_helpers import ROWS, check, integers, loops_in
 
 import jax_cwise as cwise
-from jax_cwise._core import cost, native
+from jax_cwise._compiler.frontend import loops
+from jax_cwise._compiler.loops.stopping import time_limit
+from jax_cwise._core import native
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernels_for_short_loops")]
 
@@ -43,17 +45,15 @@ def countdown(x):
     return lax.while_loop(lambda state: (state[0] > 0).any(), step, (x, x, 0))
 
 
-@pytest.mark.parametrize(("microseconds", "runs_again"), [(50_000, False), (0.1, True)])
-def test_a_while_loop_gives_up_in_time_and_xla_runs_it(
-    display, monkeypatch, microseconds, runs_again
-):
-    from jax_cwise._compiler.frontend import loops
-    from jax_cwise._compiler.loops import time_limit
-
+@pytest.mark.parametrize(("slowdown", "runs_again"), [(1, False), (500_000, True)])
+def test_a_while_loop_gives_up_in_time_and_xla_runs_it(display, monkeypatch, slowdown, runs_again):
     # Only the budget is small, and not the estimate that lets a loop have a kernel.
-    budget = type("Cost", (), {"LONGEST_KERNEL_BESIDE_A_DISPLAY": microseconds})
-    monkeypatch.setattr(time_limit, "cost", budget)
-    assert microseconds <= cost.LONGEST_KERNEL_BESIDE_A_DISPLAY
+    with_a_budget = time_limit.with_a_budget
+    monkeypatch.setattr(
+        time_limit,
+        "with_a_budget",
+        lambda loop, share_of: with_a_budget(loop, lambda x: slowdown * share_of(x)),
+    )
     starts = integers(ROWS, low=1, high=99)
     assert "time limit" in check(lambda x: countdown(x), starts, rows=[(ROWS,)] * 2)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_cwise._compiler.leaves.codegen.patterns import Pattern
-from jax_cwise._compiler.leaves.codegen.program import Program
+from jax_cwise._compiler.leaves.codegen.program import LeafProgram
 from jax_cwise._core.shapes import Shape
 
 
@@ -26,16 +26,17 @@ class Place(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """Its operands are the program's arrays, and then the buffers whose slabs it writes.
+    """One leaf of a call.
 
-    Its results are the outputs, and then the totals if they are arrays. Arrays and outputs that
-    have a place in a pack are neither.
+    Its operands are the program's arrays, and then the buffers whose slabs it writes. Its results
+    are the outputs, and then the totals if they are arrays. An array or output that has a place in
+    a pack is neither an operand nor a result.
     """
 
     shape: Shape
     patterns: Sequence[Pattern | None] = ()  # For each array. None is no broadcast.
     kept: Pattern | None = None  # The axes of the totals, or None if they are scalars.
-    slabs: Sequence[int] = ()  # Those of each buffer with a slab that is read, and then written.
+    slabs: Sequence[int] = ()  # The length of each history: first those read, then those written.
     in_place: Mapping[int, int] = {}  # For outputs, the arrays whose buffers they take.
     read_at: Mapping[int, Place] = {}  # For arrays.
     written_at: Mapping[int, Place] = {}  # For outputs.
@@ -46,9 +47,9 @@ class Leaf(NamedTuple):
 
 
 class Twins(NamedTuple):
-    """Each of their scalar totals is one result, a vector over the leaves."""
+    """Leaves that share a program. Each scalar total is one result, a vector over the leaves."""
 
-    program: Program
+    program: LeafProgram
     leaves: Sequence[Leaf]
     constants: Mapping[int, np.ndarray] = {}  # Scalars that are the same literal for every leaf.
     per_leaf: Set[int] = frozenset()  # Scalars that are passed as a vector over the leaves.
@@ -70,5 +71,5 @@ Call = Sequence[Twins]
 
 def packs_of(call: Call) -> list[Pack]:
     leaves = (leaf for twins in call for leaf in twins.leaves)
-    places = (x for leaf in leaves for own in (leaf.read_at, leaf.written_at) for x in own.values())
+    places = (x for leaf in leaves for x in (*leaf.read_at.values(), *leaf.written_at.values()))
     return sorted({place.pack for place in places})

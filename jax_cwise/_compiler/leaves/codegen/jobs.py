@@ -1,4 +1,4 @@
-"""Each leaf of a call as a job: the blocks that it takes, and the record that tells them of it.
+"""Makes a job of each leaf of a call: the blocks that it takes, and the record that they read.
 
 Where several blocks share a total, each writes a partial one. A job in a second pass combines
 those, as one more leaf whose program only reduces.
@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_cwise._compiler.cuda import records
-from jax_cwise._compiler.cuda.launch import Buffers
+from jax_cwise._compiler.cuda.launch import BufferGroup
 from jax_cwise._compiler.cuda.records import Address, Buffer, Count, Field, Record
 from jax_cwise._compiler.cuda.scalars import C_TYPES
 from jax_cwise._compiler.leaves.codegen import patterns, spans, tiling
 from jax_cwise._compiler.leaves.codegen.call import Call, Leaf, Place, Twins, packs_of
 from jax_cwise._compiler.leaves.codegen.patterns import ALL_AXES, Grid, GridAxes
-from jax_cwise._compiler.leaves.codegen.program import Program
+from jax_cwise._compiler.leaves.codegen.program import LeafProgram
 from jax_cwise._compiler.leaves.codegen.tiling import Cut, Tiling, Traversal
 from jax_cwise._core import dtypes, native
 
@@ -29,10 +29,10 @@ class Variant(NamedTuple):
     """Jobs of one variant run the same code."""
 
     twins: int | None  # Their position in the call, or None in the second pass.
-    program: Program
+    program: LeafProgram
     accesses: tuple[GridAxes, ...]  # For each array.
     tiling: Tiling
-    has_size: bool = True  # Otherwise it is symbolic.
+    has_size: bool = True  # False if the leaf's size is symbolic.
 
 
 class Job(NamedTuple):
@@ -42,7 +42,7 @@ class Job(NamedTuple):
 
 
 class _Shaped(NamedTuple):
-    """A leaf, before it has buffers."""
+    """A leaf with its grid and its tiling, before it has buffers."""
 
     leaf: Leaf
     variant: Variant
@@ -51,7 +51,7 @@ class _Shaped(NamedTuple):
 
 
 class Jobs:
-    """All those of a call.
+    """All the jobs of a call.
 
     Attributes:
       passes: The jobs of the first pass, and those of the second if there is one.
@@ -65,7 +65,7 @@ class Jobs:
         self.scalars: list[Buffer] = []
         self.vectors: list[Buffer] = []
         self.scratch = Buffer(np.dtype(np.uint8), (0,))
-        self.leaves: list[Buffers] = []
+        self.leaves: list[BufferGroup] = []
         self.aliases: dict[Buffer, Buffer] = {}
         self._packs = {pack: Buffer(pack.dtype, (pack.size,)) for pack in packs_of(call)}
         self._first: list[Job] = []
@@ -75,8 +75,8 @@ class Jobs:
             [leaf and _shape(number, twins, leaf) for leaf in spans.join(twins)]
             for number, twins in enumerate(call)
         ]
-        every = [own for leaves in shaped for own in leaves if own]
-        only_maps = all(own.variant.tiling.traversal is Traversal.MAP for own in every)
+        every = [x for leaves in shaped for x in leaves if x]
+        only_maps = all(x.variant.tiling.traversal is Traversal.MAP for x in every)
         has_folds = any(twins.program.folds for twins in call)
         block = native.REDUCE_THREADS
         self.threads = tiling.MAP_THREADS if only_maps and not has_folds else block
@@ -84,7 +84,7 @@ class Jobs:
             self._add_twins(number, twins, leaves)
         for pack, operand in self._packs.items():
             results = [dataclasses.replace(operand)] if pack.is_written else []
-            self.leaves.append(Buffers([operand], results))
+            self.leaves.append(BufferGroup([operand], results))
             self.aliases.update(zip([operand], results, strict=False))
         self.passes = [jobs for jobs in (self._first, self._second) if jobs]
 
@@ -105,42 +105,40 @@ class Jobs:
         self.vectors += vectors
 
         rounds = _rounds_in_a_part(twins, list(filter(None, leaves)))
-        for position, own in enumerate(leaves):
-            if own is None:
-                self.leaves.append(Buffers([], []))
+        for position, shaped in enumerate(leaves):
+            if shaped is None:
+                self.leaves.append(BufferGroup([], []))
                 continue
-            buffers = _buffers_of(program, own)
-            self._add_buffers(program, own.leaf, buffers)
-            record = self._array_fields(program, own.leaf, buffers)
+            buffers = _buffers_of(program, shaped)
+            self._add_buffers(program, shaped.leaf, buffers)
+            record = self._array_fields(program, shaped.leaf, buffers)
             record += [records.pointer(f"s{k}", x, position) for k, x in per_leaf.items()]
-            size = own.leaf.size
-            if not own.variant.has_size:
+            size = shaped.leaf.size
+            if not shaped.variant.has_size:
                 size = Count((buffers.operands or buffers.results)[0])
-            if own.variant.tiling.traversal is Traversal.MAP:
-                chunk = self.threads * own.variant.tiling.lanes * own.variant.tiling.vectors
+            if shaped.variant.tiling.traversal is Traversal.MAP:
+                chunk = self.threads * shaped.variant.tiling.lanes * shaped.variant.tiling.vectors
                 blocks, fields = math.ceil(size / chunk), [Field("Index", "size", size)]
             else:
-                cut = _cut(own.variant.tiling, own.grid, rounds)
-                grid = own.grid if own.variant.has_size else Grid(1, 1, size)
+                cut = _cut(shaped.variant.tiling, shaped.grid, rounds)
+                grid = shaped.grid if shaped.variant.has_size else Grid(1, 1, size)
                 blocks, fields = cut.blocks, _grid_fields(grid, cut)
                 totals = vectors or buffers.results[len(program.outputs) :]
-                fields += self._total_fields(twins, own, cut, totals) if totals else []
-            self._first.append(Job(own.variant, blocks, record + fields))
+                fields += self._total_fields(twins, shaped, cut, totals) if totals else []
+            self._first.append(Job(shaped.variant, blocks, record + fields))
 
-    def _add_buffers(self, program: Program, leaf: Leaf, buffers: Buffers) -> None:
-        slabs = {
-            slab.position: i for i, slab in enumerate(program.slabs_written, len(program.arrays))
-        }
+    def _add_buffers(self, program: LeafProgram, leaf: Leaf, buffers: BufferGroup) -> None:
+        slabs = {x.position: i for i, x in enumerate(program.slabs_written, len(program.arrays))}
         for output, operand in {**leaf.in_place, **slabs}.items():
             self.aliases[buffers.operands[operand]] = buffers.results[output]
         operands = [x for k, x in enumerate(buffers.operands) if k not in leaf.read_at]
         results = [x for k, x in enumerate(buffers.results) if k not in leaf.written_at]
-        self.leaves.append(Buffers(operands, results))
+        self.leaves.append(BufferGroup(operands, results))
 
-    def _array_fields(self, program: Program, leaf: Leaf, buffers: Buffers) -> list[Field]:
-        def pointer(name: str, own: Buffer, place: Place | None) -> Field:
-            buffer, offset = (self._packs[place.pack], place.offset) if place else (own, 0)
-            assert place is None or offset + math.prod(own.shape) <= place.pack.size
+    def _array_fields(self, program: LeafProgram, leaf: Leaf, buffers: BufferGroup) -> list[Field]:
+        def pointer(name: str, alone: Buffer, place: Place | None) -> Field:
+            buffer, offset = (self._packs[place.pack], place.offset) if place else (alone, 0)
+            assert place is None or offset + math.prod(alone.shape) <= place.pack.size
             return records.pointer(name, buffer, offset, is_const=name.startswith("a"))
 
         arrays = enumerate(buffers.operands[: len(program.arrays)])
@@ -149,19 +147,18 @@ class Jobs:
         fields += [pointer(f"r{k}", x, leaf.written_at.get(k)) for k, x in outputs]
         names = [f"a{slab.position}" for slab in program.slabs_read]
         names += [f"r{slab.position}" for slab in program.slabs_written]
-        fields += [
-            Field("Index", f"slabs_of_{x}", n) for x, n in zip(names, leaf.slabs, strict=True)
-        ]
+        counts = zip(names, leaf.slabs, strict=True)
+        fields += [Field("Index", f"slabs_of_{x}", n) for x, n in counts]
         return fields + ([Field("Index", "slab_size", leaf.size)] if names else [])
 
     def _total_fields(
-        self, twins: Twins, own: _Shaped, cut: Cut, totals: Sequence[Buffer]
+        self, twins: Twins, shaped: _Shaped, cut: Cut, totals: Sequence[Buffer]
     ) -> list[Field]:
-        """Where the first pass writes. It adds the job of the second, if that is needed."""
-        grid, wanted = own.grid, own.grid.size_of(own.kept)
-        is_by_lines = own.variant.tiling.traversal is Traversal.LINES
+        """Returns where the first pass writes its totals, and adds a second pass if needed."""
+        grid, wanted = shaped.grid, shaped.grid.size_of(shaped.kept)
+        is_by_lines = shaped.variant.tiling.traversal is Traversal.LINES
         found = cut.parts * grid.size_of("bl" if is_by_lines else "bc")
-        if own.leaf.kept is None:
+        if shaped.leaf.kept is None:
             places = [_extend(x, found if twins.unfinished else 1) for x in totals]
         else:
             places = list(map(Address, totals))
@@ -171,17 +168,15 @@ class Jobs:
         wide = tuple(map(dtypes.wide, twins.program.total_dtypes))
         lengths = (math.ceil(found * x.itemsize / native.VECTOR_BYTES) for x in wide)
         partials = [_extend(self.scratch, vectors * native.VECTOR_BYTES) for vectors in lengths]
-        if "c" in own.kept:
+        if "c" in shaped.kept:
             grid = Grid(wanted // grid.columns, found // wanted, grid.columns)
         else:
             grid = Grid(1, wanted, found // wanted)
         program, accesses = _finishing(twins.program), (ALL_AXES,) * len(wide)
-        tiled = tiling.tile(program, grid, accesses, "bc" if "c" in own.kept else "bl")
+        tiled = tiling.tile(program, grid, accesses, "bc" if "c" in shaped.kept else "bl")
         whole = _cut(tiled, grid, None)
-        record = [
-            Field(f"const {C_TYPES[dtype]}*", f"a{k}", place)
-            for k, (dtype, place) in enumerate(zip(wide, partials, strict=True))
-        ]
+        pointers = (f"const {C_TYPES[dtype]}*" for dtype in wide)
+        record = [Field(pointer, f"a{k}", partials[k]) for k, pointer in enumerate(pointers)]
         record += _grid_fields(grid, whole) + _writing(places, is_final=True)
         self._second.append(Job(Variant(None, program, accesses, tiled), whole.blocks, record))
         return _writing(partials, is_final=False)
@@ -191,7 +186,7 @@ def _shape(number: int, twins: Twins, leaf: Leaf) -> _Shaped:
     program = twins.program
     grid = patterns.grid_for(leaf.size, leaf.patterns, leaf.kept or ())
     assert grid is not None, "the planner has checked it"
-    accesses = tuple(ALL_AXES if own is None else grid.axes_of(own) for own in leaf.patterns)
+    accesses = tuple(ALL_AXES if x is None else grid.axes_of(x) for x in leaf.patterns)
     kept = grid.axes_of(leaf.kept or ())
     is_a_scalar = leaf.shape == () and not program.totals
     tiled = tiling.for_one_element() if is_a_scalar else tiling.tile(program, grid, accesses, kept)
@@ -201,13 +196,13 @@ def _shape(number: int, twins: Twins, leaf: Leaf) -> _Shaped:
 
 def _rounds_in_a_part(twins: Twins, leaves: Sequence[_Shaped]) -> int:
     """Short parts are quickest, unless they alone would make a second pass necessary."""
-    by_lines = [own for own in leaves if own.variant.tiling.traversal is Traversal.LINES]
-    rounds = [tiling.rounds_of_a_line(own.variant.tiling, own.grid.columns) for own in by_lines]
+    by_lines = [x for x in leaves if x.variant.tiling.traversal is Traversal.LINES]
+    rounds = [tiling.rounds_of_a_line(x.variant.tiling, x.grid.columns) for x in by_lines]
     if not twins.program.totals:
         return 1
     if max(rounds, default=0) <= tiling.MOST_ROUNDS and not twins.unfinished:
         return tiling.MOST_ROUNDS
-    work = sum(n * own.grid.size_of("bl") for n, own in zip(rounds, by_lines, strict=True))
+    work = sum(n * x.grid.size_of("bl") for n, x in zip(rounds, by_lines, strict=True))
     return int(np.clip(work / _MANY_BLOCKS, 1, tiling.MOST_ROUNDS))
 
 
@@ -217,18 +212,18 @@ def _cut(tiled: Tiling, grid: Grid, rounds: int | None) -> Cut:
     return tiling.cut_columns(tiled, grid, may_have_parts=rounds is not None)
 
 
-def _finishing(program: Program) -> Program:
-    """The program that combines another's partial totals, which are wide, and narrows them."""
+def _finishing(program: LeafProgram) -> LeafProgram:
+    """Returns the program that combines another's wide partial totals, and narrows them."""
     wide = tuple(map(dtypes.wide, program.total_dtypes))
     totals = tuple(total._replace(operand=f"a{k}") for k, total in enumerate(program.totals))
-    return Program(wide, (), (), (), totals)
+    return LeafProgram(wide, (), (), (), totals)
 
 
-def _buffers_of(program: Program, own: _Shaped) -> Buffers:
-    leaf, lengths = own.leaf, iter(own.leaf.slabs)
+def _buffers_of(program: LeafProgram, shaped: _Shaped) -> BufferGroup:
+    leaf, lengths = shaped.leaf, iter(shaped.leaf.slabs)
     shapes: list[Any] = [
-        leaf.shape if axes == ALL_AXES else (own.grid.size_of(axes),)
-        for axes in own.variant.accesses
+        leaf.shape if axes == ALL_AXES else (shaped.grid.size_of(axes),)
+        for axes in shaped.variant.accesses
     ]
     for slab in program.slabs_read:
         shapes[slab.position] = (next(lengths), *leaf.shape)
@@ -239,7 +234,7 @@ def _buffers_of(program: Program, own: _Shaped) -> Buffers:
         operands.append(dataclasses.replace(results[slab.position]))
     if leaf.kept is not None:
         results += [Buffer(dtype, (patterns.size_of(leaf.kept),)) for dtype in program.total_dtypes]
-    return Buffers(operands, results)
+    return BufferGroup(operands, results)
 
 
 def _grid_fields(grid: Grid, cut: Cut) -> list[Field]:
@@ -254,13 +249,13 @@ def _grid_fields(grid: Grid, cut: Cut) -> list[Field]:
 
 
 def _writing(places: Sequence[Address], is_final: bool) -> list[Field]:
-    """Final totals have their own dtypes, and partial ones are wide."""
+    """Returns the fields that say where totals go. Partial totals have wide dtypes."""
     pointers = (Field("void*", f"t{k}", place) for k, place in enumerate(places))
     return [*pointers, Field("unsigned short", "is_final", int(is_final))]
 
 
 def _extend(vector: Buffer, elements: int) -> Address:
-    """Makes room at the end."""
+    """Makes room for more elements at the vector's end, and returns their address."""
     (length,) = vector.shape
     vector.shape = (length + elements,)
     return Address(vector, length * vector.dtype.itemsize)

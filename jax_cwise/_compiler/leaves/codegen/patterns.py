@@ -40,7 +40,7 @@ class Grid(NamedTuple):
     columns: Any
 
     def axes_of(self, pattern: Pattern) -> GridAxes:
-        """An axis of size 1 goes with the one after it, which spares the kernel a division."""
+        """Returns the pattern's axes. One of size 1 goes with the next, which saves a division."""
 
         def has(stride: int) -> bool:
             return any(start <= stride < end for start, end in pattern)
@@ -57,8 +57,8 @@ class Grid(NamedTuple):
 
 
 def grid_for(size: Any, operands: Iterable[Pattern | None], kept: Pattern) -> Grid | None:
-    """The grid in which each pattern has whole axes, if there is one. None is a full array."""
-    strides = {stride for own in (*operands, kept) for span in own or () for stride in span}
+    """Returns a grid in which each pattern has whole axes, if any. None is a full array."""
+    strides = {stride for x in (*operands, kept) for span in x or () for stride in span}
     if not strides:
         return Grid(1, 1, size)
     cuts = sorted({1, size, *strides}, reverse=True)

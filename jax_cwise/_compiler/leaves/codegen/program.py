@@ -6,16 +6,16 @@ import numpy as np
 from jax.extend.core import Primitive
 
 # Values are named by their role and position: arrays "a0", scalars "s0", and steps "v0".
-Name = str
+VariableName = str
 
 # More would exhaust a thread's registers, or a block's shared memory.
 MAX_ARRAYS, MAX_SCALARS, MAX_TOTALS, MAX_PARTIAL_TOTALS = 32, 64, 16, 4
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
-    operands: tuple[Name, ...]
+    operands: tuple[VariableName, ...]
     dtype: np.dtype
 
 
@@ -23,7 +23,7 @@ class Total(NamedTuple):
     """A reduction, by the name of its primitive."""
 
     reduction: str
-    operand: Name
+    operand: VariableName
     dtype: np.dtype
 
 
@@ -31,15 +31,15 @@ class Slab(NamedTuple):
     """An array or output that is one slab of a longer buffer: `history[i]`, for a traced `i`."""
 
     position: int  # Among the arrays, or the outputs.
-    number: Name  # The scalar that says which slab.
+    number: VariableName  # The scalar that says which slab.
     clamps: bool = True  # Otherwise nothing is written to a slab that does not exist.
 
 
-class Program(NamedTuple):
+class LeafProgram(NamedTuple):
     arrays: tuple[np.dtype, ...]
     scalars: tuple[np.dtype, ...]
-    steps: tuple[Step, ...]
-    outputs: tuple[Name, ...]
+    steps: tuple[Instruction, ...]
+    outputs: tuple[VariableName, ...]
     totals: tuple[Total, ...] = ()
     slabs_read: tuple[Slab, ...] = ()
     slabs_written: tuple[Slab, ...] = ()
@@ -47,14 +47,14 @@ class Program(NamedTuple):
     folds: tuple[Total, ...] = ()
 
     @classmethod
-    def copying(cls, dtype: np.dtype) -> "Program":
+    def copying(cls, dtype: np.dtype) -> "LeafProgram":
         return cls((dtype,), (), (), ("a0",))
 
     @classmethod
-    def filling(cls, dtype: np.dtype) -> "Program":
+    def filling(cls, dtype: np.dtype) -> "LeafProgram":
         return cls((), (dtype,), (), ("s0",))
 
-    def dtype_of(self, name: Name) -> np.dtype:
+    def dtype_of(self, name: VariableName) -> np.dtype:
         role, position = name[0], int(name[1:])
         if role == "v":
             return self.steps[position].dtype
@@ -70,8 +70,5 @@ class Program(NamedTuple):
 
     def fits_a_kernel(self) -> bool:
         arrays = len(self.arrays) + len(self.outputs)
-        return (
-            0 < arrays <= MAX_ARRAYS
-            and len(self.scalars) <= MAX_SCALARS
-            and len(self.totals) <= MAX_TOTALS
-        )
+        has_few_others = len(self.scalars) <= MAX_SCALARS and len(self.totals) <= MAX_TOTALS
+        return 0 < arrays <= MAX_ARRAYS and has_few_others

@@ -34,23 +34,18 @@ _CASE = """\
 
 def write(call: Call, launches: table.Launches) -> str:
     threads, variants = launches.jobs.threads, launches.variants
-    structs = [
-        records.declare("Head", table.head(launches.jobs)),
-        records.declare("Entry", table.entry()),
-    ]
+    structs = [records.declare("Head", table.head(launches.jobs))]
+    structs.append(records.declare("Entry", table.entry()))
     cases = []
     for number, (variant, record) in enumerate(variants.items()):
         twins = None if variant.twins is None else call[variant.twins]
-        structs += [
-            records.declare(f"Record{number}", record),
-            visitors.write(number, variant, twins),
-        ]
+        structs.append(records.declare(f"Record{number}", record))
+        structs.append(visitors.write(number, variant, twins))
         is_last = number == len(variants) - 1
         condition = "true" if is_last else f"entry.variant == {number}"
         leaf, traversal = _leaf(number, variant), _traversal(variant, threads)
-        cases.append(
-            _CASE.format(condition=condition, leaf=leaf, number=number, traversal=traversal)
-        )
+        case = _CASE.format(condition=condition, leaf=leaf, number=number, traversal=traversal)
+        cases.append(case)
 
     # Left to aim at full occupancy, ptxas saves registers by awaiting each load in turn.
     programs = (variant.program for variant in variants)

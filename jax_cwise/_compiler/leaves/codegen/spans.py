@@ -8,7 +8,7 @@ from jax_cwise._compiler.leaves.codegen.call import Leaf, Place, Twins
 
 
 def join(twins: Twins) -> list[Leaf | None]:
-    """Each leaf, grown to its span if it starts one, and None if it is a later part of one."""
+    """Returns each leaf grown to the span that it starts, or None if it continues a span."""
     leaves: list[Leaf | None] = list(twins.leaves)
     draws = any(step.primitive is draw_p for step in twins.program.steps)
     if draws or twins.per_leaf or (twins.program.totals and not twins.unfinished):
@@ -27,13 +27,13 @@ def join(twins: Twins) -> list[Leaf | None]:
 
 
 def _lies_in_packs(twins: Twins, leaf: Leaf) -> bool:
-    """Whether it has only whole arrays, and none of them in a buffer of its own."""
+    """Returns whether the leaf has only whole arrays, all of which lie in packs."""
     is_flat = leaf.kept is None and not leaf.slabs and all(x is None for x in leaf.patterns)
     arrays = len(twins.program.arrays) + len(twins.program.outputs)
     return is_flat and len(leaf.read_at) + len(leaf.written_at) == arrays
 
 
 def _places(leaf: Leaf, element: int) -> tuple[Place, ...]:
-    """Where each of its arrays and outputs has this element."""
-    starts = (own[k] for own in (leaf.read_at, leaf.written_at) for k in sorted(own))
+    """Returns where each of the leaf's arrays and outputs has this element."""
+    starts = (side[k] for side in (leaf.read_at, leaf.written_at) for k in sorted(side))
     return tuple(Place(pack, offset + element) for pack, offset in starts)

@@ -12,13 +12,13 @@ _LEAST_WORDS = 32
 
 
 def head(jobs: Jobs, entries: int = 0, followed: bool = False) -> Record:
-    """`followed` says that the next launch is ours too, and so may start early."""
+    """Returns a table's head. If it is `followed` by a launch of ours, that may start early."""
     counts = Field("unsigned", "entries", entries), Field("unsigned", "followed", int(followed))
     return [*jobs.shared, *counts]
 
 
 def entry(first_block: int = 0, variant: int = 0, record: int = 0) -> Record:
-    """It fills one word. `record` is the word at which the job's starts."""
+    """Returns a job's entry, which is one word. `record` is the word where its record starts."""
     return [
         Field("unsigned", "first_block", first_block),
         Field("unsigned short", "variant", variant),
@@ -27,10 +27,10 @@ def entry(first_block: int = 0, variant: int = 0, record: int = 0) -> Record:
 
 
 class Launches:
-    """All those of a call.
+    """All the launches of a call.
 
     Attributes:
-      variants: Each of them, in the order of their numbers, with one job's record.
+      variants: The jobs' variants in the order of their numbers, each with one job's record.
       argument_words: The size of the kernel's argument.
     """
 
@@ -38,10 +38,10 @@ class Launches:
         self.jobs = jobs
         self.head_words = len(records.encode(head(jobs)).words)
         self._most_words = native.ARGUMENT_BYTES // records.WORD_BYTES
-        self.variants = {job.variant: job.record for own in jobs.passes for job in own}
+        self.variants = {job.variant: job.record for one_pass in jobs.passes for job in one_pass}
         self._numbers: dict[Variant, int] = {x: n for n, x in enumerate(self.variants)}
 
-        runs = [run for own in jobs.passes for run in self._runs(own)]
+        runs = [run for one_pass in jobs.passes for run in self._runs(one_pass)]
         self.launches = [self._launch(run, followed=run is not runs[-1]) for run in runs]
         # Calls that differ only in their leaves should share their code. But the driver copies
         # the whole argument at each launch, which takes a microsecond for every 4 KB.
@@ -49,7 +49,7 @@ class Launches:
         self.argument_words = min(self._most_words, 1 << (needed - 1).bit_length())
 
     def _runs(self, jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Encoded]]]:
-        """As many jobs at a time as a table holds."""
+        """Yields as many jobs at a time as one table holds."""
         run: list[tuple[Job, Encoded]] = []
         words = self.head_words
         for job in jobs:

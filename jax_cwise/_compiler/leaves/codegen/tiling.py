@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.leaves.codegen.patterns import ALL_AXES, Grid, GridAxes, Pattern, size_of
-from jax_cwise._compiler.leaves.codegen.program import Program
+from jax_cwise._compiler.leaves.codegen.program import LeafProgram
 from jax_cwise._core import native
 
 MAP_THREADS = 128  # For a kernel that has no other traversal.
 _WARP = 32
-# In the units of `Rule.code_size`: about a second of NVRTC's time.
+# In the units of `PrimitiveInfo.code_size`: about a second of NVRTC's time.
 _MOST_CODE = 3000
 # A thread waits for memory once in each round. It does this many sooner than a second
 # launch could combine the totals of more blocks.
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """For the traversals of kernels/device/reduce.cuh, which says what the fields mean."""
+    """How a leaf is cut into blocks. kernels/device/reduce.cuh describes the fields."""
 
     blocks: int
     parts: int
@@ -42,7 +42,9 @@ class Cut(NamedTuple):
     team: int
 
 
-def tile(program: Program, grid: Grid, accesses: tuple[GridAxes, ...], kept: GridAxes) -> Tiling:
+def tile(
+    program: LeafProgram, grid: Grid, accesses: tuple[GridAxes, ...], kept: GridAxes
+) -> Tiling:
     traversal = _traversal_for(program, grid, accesses, kept)
     inputs = sum("c" in axes for axes in accesses)
     widest = max(x.itemsize for x in (*program.arrays, *program.output_dtypes))
@@ -54,7 +56,7 @@ def tile(program: Program, grid: Grid, accesses: tuple[GridAxes, ...], kept: Gri
 
     # A visitor is inlined for every element in flight. A long one waits for arithmetic and not for
     # memory, so it gains nothing from many.
-    code_size = sum(primitives.rule_of(step.primitive).code_size for step in program.steps)
+    code_size = sum(primitives.info_of(step.primitive).code_size for step in program.steps)
     copies = _MOST_CODE // max(1, code_size)
     while vectors > 1 and vectors * lanes > copies:
         vectors //= 2
@@ -71,7 +73,7 @@ def tile(program: Program, grid: Grid, accesses: tuple[GridAxes, ...], kept: Gri
 
 
 def may_take_two_passes(size: Any, kept: Pattern | None) -> bool:
-    """Whether a leaf's totals may need a second, to combine what each block has found."""
+    """Returns whether a leaf's totals may need a second pass to combine the blocks' parts."""
     return kept is None or size // size_of(kept) > _TERMS_OF_A_BLOCK
 
 
@@ -80,7 +82,7 @@ def for_one_element() -> Tiling:
 
 
 def _traversal_for(
-    program: Program, grid: Grid, accesses: tuple[GridAxes, ...], kept: GridAxes
+    program: LeafProgram, grid: Grid, accesses: tuple[GridAxes, ...], kept: GridAxes
 ) -> Traversal:
     if not isinstance(grid.columns, int):
         return Traversal.LINES
@@ -92,13 +94,13 @@ def _traversal_for(
 
 
 def rounds_of_a_line(tiling: Tiling, columns: Any) -> float:
-    """How many a whole block would take."""
+    """Returns the rounds that a whole block would take over one line."""
     round_size = native.REDUCE_THREADS * tiling.lanes * tiling.vectors
     return columns / round_size if isinstance(columns, int) else math.inf
 
 
 def cut_lines(tiling: Tiling, grid: Grid, rounds: int | None) -> Cut:
-    """Into parts that take so many rounds, or not at all."""
+    """Cuts each line into parts that take this many rounds, or with None, leaves it whole."""
     threads, lines = native.REDUCE_THREADS, grid.batches * grid.lines
     if not isinstance(grid.columns, int):  # The kernel works out the size.
         return Cut(_PARTS_OF_UNKNOWN_SIZE, _PARTS_OF_UNKNOWN_SIZE, 0, threads)

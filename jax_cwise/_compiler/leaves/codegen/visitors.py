@@ -1,17 +1,18 @@
 """A variant's program in C++, as a visitor for the traversals: see kernels/device/visitor.cuh.
 
-All of it comes from the table in `ir/primitives.py` and from numbers, never from a user's text.
+All of it comes from the table in `cuda/expressions.py` and from numbers, never from a user's text.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from jax_cwise._compiler.cuda import expressions
 from jax_cwise._compiler.cuda.scalars import C_TYPES, literal_text
 from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.leaves.codegen.call import Twins
 from jax_cwise._compiler.leaves.codegen.jobs import Variant
-from jax_cwise._compiler.leaves.codegen.program import Program, Step, Total
+from jax_cwise._compiler.leaves.codegen.program import Instruction, LeafProgram, Total
 from jax_cwise._compiler.leaves.codegen.tiling import Traversal
 from jax_cwise._core import dtypes
 
@@ -83,17 +84,15 @@ _POSITIONS = {
 
 
 def write(number: int, variant: Variant, twins: Twins | None) -> str:
-    """The struct `Visitor<number>`, which reads `Head` and `Record<number>`."""
+    """Returns the struct `Visitor<number>`, which reads `Head` and `Record<number>`."""
     program = variant.program
     reducers = [_reducer(f"Fold{number}_{x.operand}", [x]) for x in program.folds]
     methods = ""
     if program.totals:
         reducers.append(_reducer(f"Reducer{number}", program.totals))
         methods += _keep(program.totals, variant.tiling.traversal)
-    if (
-        variant.tiling.traversal is Traversal.LINES
-    ):  # The compiler drops the division if nothing reads it.
-        methods += _BATCH_OF
+    if variant.tiling.traversal is Traversal.LINES:
+        methods += _BATCH_OF  # The compiler drops the division if nothing reads it.
 
     scalars = _scalars(number, variant.twins, twins) if twins else ()
     inputs, loads, lanes = _arrays(variant)
@@ -117,7 +116,7 @@ def write(number: int, variant: Variant, twins: Twins | None) -> str:
 
 
 def _scalars(number: int, position: int | None, twins: Twins) -> Iterator[str]:
-    """Those that need a fold come last, so that the others' loads are in flight meanwhile."""
+    """Yields the scalars' declarations. Folds come last, so the other loads overlap with them."""
     folded = {total.operand for total in twins.program.folds}
     for k, dtype in enumerate(twins.program.arrays if folded else ()):
         yield f"const {C_TYPES[dtype]} only_a{k} = *leaf.a{k}"
@@ -133,7 +132,7 @@ def _scalars(number: int, position: int | None, twins: Twins) -> Iterator[str]:
 
 
 def _arrays(variant: Variant) -> tuple[list[str], list[str], list[str]]:
-    """For each array: its member of `Inputs`, how that is loaded, and its value in a lane."""
+    """Returns for each array its member of `Inputs`, its load, and its value in a lane."""
     slabs = {slab.position: slab.number for slab in variant.program.slabs_read}
     members, loads, lanes = [], [], []
     for k, (dtype, axes) in enumerate(zip(variant.program.arrays, variant.accesses, strict=True)):
@@ -149,7 +148,7 @@ def _arrays(variant: Variant) -> tuple[list[str], list[str], list[str]]:
     return members, loads, lanes
 
 
-def _stores(program: Program) -> Iterator[str]:
+def _stores(program: LeafProgram) -> Iterator[str]:
     slabs = {slab.position: slab for slab in program.slabs_written}
     for k in range(len(program.outputs)):
         start = _start_of_slab(f"r{k}", slabs[k].number) if k in slabs else f"leaf.r{k}"
@@ -162,12 +161,10 @@ def _start_of_slab(buffer: str, number: str) -> str:
     return f"(leaf.{buffer} + ClampedSlab({number}, leaf.slabs_of_{buffer}) * leaf.slab_size)"
 
 
-def _statement(program: Program, position: int, step: Step) -> str:
+def _statement(program: LeafProgram, position: int, step: Instruction) -> str:
     operands = list(map(program.dtype_of, step.operands))
-    text = primitives.expression(
-        primitives.rule_of(step.primitive), dict(step.params), operands, step.dtype
-    )
-    assert text is not None, "the graph has only supported steps"
+    name = primitives.name_of(step.primitive)
+    text = expressions.of(name, dict(step.params), operands, step.dtype)
     value = text.format(*(f"Widen({name})" for name in step.operands), raw=step.operands[0])
     return f"const auto v{position} = static_cast<{C_TYPES[step.dtype]}>({value})"
 
@@ -176,8 +173,8 @@ def _reducer(name: str, totals: Sequence[Total]) -> str:
     members, identities, combined = [], [], []
     for k, total in enumerate(totals):
         wide = dtypes.wide(total.dtype)
-        repeated = primitives.RULES[primitives.RULES[total.reduction].repeats]
-        text = primitives.expression(repeated, {}, [wide] * 2, wide)
+        repeated = primitives.INFO[total.reduction].combiner
+        text = expressions.of(repeated, {}, [wide] * 2, wide)
         assert text is not None, "the graph has only supported reductions"
         members.append(f"{C_TYPES[wide]} t{k}")
         identities.append(literal_text(primitives.identity(total.reduction, wide)))

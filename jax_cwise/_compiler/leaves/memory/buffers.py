@@ -1,7 +1,7 @@
-"""Which of its inputs' buffers each output of a kernel takes.
+"""Buffer assignment: decides which input's buffer each output of a kernel overwrites.
 
-XLA copies around a custom call wherever it cannot have its way: if the call overwrites something
-that is still needed, or fails to overwrite the carry or donated argument that its result becomes.
+XLA adds a copy round a custom call if the call overwrites something that is still needed, or if it
+fails to overwrite the carry or donated argument that its result becomes.
 """
 
 import collections
@@ -17,14 +17,14 @@ from jax_cwise._core import columns
 
 
 class Within(NamedTuple):
-    """What the bodies of a node may overwrite, as their `Setting` has it."""
+    """What the bodies of a node may overwrite. The fields are those of their `Setting`."""
 
     reuse: Sequence[Reuse]
     replaced: Mapping[int, int]
 
 
-class Buffers:
-    """The choice for all the stages. `Memory` says what its attributes are."""
+class BufferAssignment:
+    """Assigns the buffers of all stages. `MemoryPlan` describes the attributes."""
 
     def __init__(self, graph: WorkGraph, stages: Sequence[Stage], uses: Uses) -> None:
         self.taken: dict[Value, Value] = {}
@@ -32,9 +32,7 @@ class Buffers:
         self.within: dict[Work, Within] = {}
         self._graph, self._uses, self._returned = graph, uses, set(graph.outputs)
         self._reuse = {x: argument.reuse for x, argument in graph.arguments.items()}
-        self._reusable = {
-            x: i for i, x in enumerate(graph.inputs) if self._reuse[x] is not Reuse.NO
-        }
+        self._reusable = {x: i for i, x in enumerate(graph.inputs) if self._reuse[x] != Reuse.NO}
         pairs = [(graph.outputs[r], graph.inputs[a]) for r, a in graph.setting.replaced.items()]
         self._replaced, self._promised = dict(pairs), {argument for _, argument in pairs}
         for number, stage in enumerate(stages):
@@ -45,7 +43,7 @@ class Buffers:
                     self.within[work] = self._within(work, number)
 
     def _is_free(self, x: Value, writer: Use) -> bool:
-        """Whether `x` is ours to overwrite, and nothing needs it once the writer has run."""
+        """Returns whether `x` may be overwritten, and is dead once the writer has run."""
         is_ours = x in self._reusable and x not in self._returned
         return is_ours and self._uses.may_overwrite(x, writer)
 
@@ -98,7 +96,7 @@ class Buffers:
         for node in region.nodes:
             sources[node.outputs[0]] = set().union(*(sources.get(x, ()) for x in node.inputs))
         options = {r: {x for x in sources[r] if self._may_replace(r, x)} for r in results}
-        dependants = collections.Counter(x for own in options.values() for x in own)
+        dependants = collections.Counter(x for arguments in options.values() for x in arguments)
         chosen: set[Value] = set()
         for result in sorted(results, key=lambda result: len(options[result])):
             if left := options[result] - chosen:
@@ -115,21 +113,21 @@ class Buffers:
         return is_replaceable and argument.aval.dtype == result.aval.dtype
 
     def _is_dead_temporary(self, x: Value) -> bool:
-        """Views do not count: XLA may find that one shares its buffer with something alive."""
+        """Returns whether `x` dies at its one use. A view may share a live array's buffer."""
         maker = self._graph.makers.get(x)
         has_own_buffer = maker is not None and (maker.in_a_region or maker.has(Trait.PRODUCT))
         return has_own_buffer and x not in self._returned and len(set(self._uses.of(x))) == 1
 
     def _summands(self, x: Value) -> list[Value]:
-        """The arrays that `x` adds up, each perhaps times a scalar, and perhaps on a condition."""
+        """Returns the arrays that `x` adds up, each perhaps scaled, and perhaps on a condition."""
 
         def operands(y: Value, *names: str) -> list[Value]:
             maker = self._graph.makers.get(y)
             return maker.inputs if maker and maker.name in names else []
 
         def cases(y: Value) -> list[Value]:
-            own = operands(y, "select_n")
-            return own[1:] if own and own[0].is_scalar else []
+            inputs = operands(y, "select_n")
+            return inputs[1:] if inputs and inputs[0].is_scalar else []
 
         options = reachable([x], cases)
         terms = columns.join(operands(y, "add", "sub") for y in options)
@@ -139,7 +137,10 @@ class Buffers:
 
 
 def _passed_on_by_a_branch(node: Work) -> dict[int, int]:
-    """The operand that each such result is. XLA wants the other branches to use its buffer too."""
+    """Returns, for each result that some branch passes on unchanged, the operand that it is.
+
+    XLA wants the other branches to use that operand's buffer too.
+    """
     results: dict[int, int] = {}
     for body in node.bodies if node.name == "cond" else ():
         operands = {x: position for position, x in enumerate(body.graph.inputs)}

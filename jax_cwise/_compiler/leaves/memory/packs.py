@@ -12,20 +12,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_cwise._compiler.ir.graph import Value
 from jax_cwise._compiler.leaves.codegen.call import Place
-from jax_cwise._compiler.leaves.codegen.program import Program
+from jax_cwise._compiler.leaves.codegen.program import LeafProgram
 from jax_cwise._compiler.leaves.shard import Placement
-from jax_cwise._compiler.leaves.stages import Kernel, Region, Stage, Use, Uses, kernels_in
+from jax_cwise._compiler.leaves.stages import KernelStage, Region, Stage, Use, Uses, kernels_in
 from jax_cwise._compiler.leaves.work import Member, Read, WorkGraph
 from jax_cwise._core import cost
 
 
 def connect(graph: WorkGraph, placement: Placement, stages: list[Stage], uses: Uses) -> list[Stage]:
-    """The stages with places in their regions, and with the kernels that copy."""
+    """Returns the stages with places in their regions, and with kernels that copy in and out."""
     if not graph.packs.starts:
         return stages
     places = {x.value: x.place for x in graph.packs.unpacked}
     changed = [x for x in graph.packs.packed if places.get(x.value) != x.place]
-    casts = next((x for x in kernels_in(stages) if _only_casts_arguments(x, graph)), Kernel([], []))
+    only_casting = (x for x in kernels_in(stages) if _only_casts_arguments(x, graph))
+    casts = next(only_casting, KernelStage([], []))
     hoisted = [_with_places(region, places, {}) for region in casts.work]
 
     need_a_buffer, in_shards = set(graph.results), set[Value]()
@@ -62,7 +63,7 @@ def connect(graph: WorkGraph, placement: Placement, stages: list[Stage], uses: U
     places |= written
 
     def with_places(stage: Stage) -> Stage:
-        if not isinstance(stage, Kernel):
+        if not isinstance(stage, KernelStage):
             return stage
         return stage._replace(work=[_with_places(x, places, written) for x in stage.work])
 
@@ -71,8 +72,8 @@ def connect(graph: WorkGraph, placement: Placement, stages: list[Stage], uses: U
     return [*first, *(with_places(stage) for stage in stages if stage is not casts), *last]
 
 
-def _only_casts_arguments(kernel: Kernel, graph: WorkGraph) -> bool:
-    """Such a kernel can share the first launch, though it may then overwrite nothing."""
+def _only_casts_arguments(kernel: KernelStage, graph: WorkGraph) -> bool:
+    """Returns whether the kernel can share the first launch, where it overwrites nothing."""
     return all(
         [node.name for node in region.nodes] == ["convert_element_type"]
         and not region.other_inputs  # The number of a slab would not be there yet.
@@ -92,7 +93,7 @@ def _with_places(
 
 
 def _copy_out(member: Member) -> Region:
-    x, program = member.value, Program.copying(member.aval.dtype)
+    x, program = member.value, LeafProgram.copying(member.aval.dtype)
     copy = program, [member.node], Value(member.aval), [Read(x)]
     return Region(*copy, [], [x], read_at={0: member.place})
 
@@ -101,10 +102,10 @@ def _copy_in(member: Member) -> Region:
     region = dataclasses.replace(_copy_out(member), read_at={}, written_at={0: member.place})
     if not member.value.is_scalar:
         return region
-    fill = Program.filling(member.aval.dtype)
+    fill = LeafProgram.filling(member.aval.dtype)
     return dataclasses.replace(region, program=fill, reads=[], scalars=[member.value])
 
 
-def _kernels(regions: Sequence[Region]) -> Iterator[Kernel]:
-    for own in cost.for_each_call(regions):
-        yield Kernel(list(own), [1] * len(own))
+def _kernels(regions: Sequence[Region]) -> Iterator[KernelStage]:
+    for batch in cost.for_each_call(regions):
+        yield KernelStage(list(batch), [1] * len(batch))

@@ -34,9 +34,7 @@ def from_the_end(graph: WorkGraph, depths: Depths, cheap: Set[Value]) -> Iterato
     for _, indices in sorted(columns.groups(map(depths.__getitem__, graph.nodes)).items()):
         nodes = [graph.nodes[i] for i in indices]
         components = regions.connected([node for node in nodes if node.in_a_region])
-        found = [
-            region for own in components for region in regions.build(graph, own, needed, cheap)
-        ]
+        found = [region for x in components for region in regions.build(graph, x, needed, cheap)]
         others = [node for node in nodes if not node.in_a_region]
         needed.update(v for region in found for v in region.inputs)
         needed.update(v for node in others for v in node.inputs)
@@ -44,7 +42,7 @@ def from_the_end(graph: WorkGraph, depths: Depths, cheap: Set[Value]) -> Iterato
 
 
 def depths_of(graph: WorkGraph, cheap: Set[Value], casts: list[Work]) -> Depths:
-    """Each node's depth, with the updates of a network's layers brought to one.
+    """Returns each node's depth, with the updates of a network's layers at the same depth.
 
     If the graph goes on to use the updated network, each layer's update would wait until that layer
     is needed. Doing them all with the first costs no memory, since their outputs are results.
@@ -54,8 +52,8 @@ def depths_of(graph: WorkGraph, cheap: Set[Value], casts: list[Work]) -> Depths:
     least = {graph.makers[x]: -1 if move.waits else 0 for x, move in graph.moves.items()}
     depths = _deepest_paths(graph, least)
     for together in [*_scattered_twins(graph, depths, cheap), casts]:
-        if len(own := {depths[node] for node in together}) > 1:
-            least.update(dict.fromkeys(together, max(own)))
+        if len(distinct := {depths[node] for node in together}) > 1:
+            least.update(dict.fromkeys(together, max(distinct)))
             depths = _deepest_paths(graph, least)
     if graph.moves:
         depths = _deepest_paths(graph, least | _depths_of_moves(graph, depths))
@@ -63,7 +61,7 @@ def depths_of(graph: WorkGraph, cheap: Set[Value], casts: list[Work]) -> Depths:
 
 
 def _depths_of_moves(graph: WorkGraph, depths: Depths) -> dict[Work, int]:
-    """Each goes with the last work on the argument that it replaces, or just after that.
+    """Puts each move with the last work on the argument that it replaces, or just after it.
 
     Any later, and a kernel that overwrites its source would need a copy of that too.
     """
@@ -71,10 +69,7 @@ def _depths_of_moves(graph: WorkGraph, depths: Depths) -> dict[Work, int]:
     for node in graph.nodes:
         for x in (*node.inputs, *(read.source for read in node.reads)):
             last_read[x] = min(last_read.get(x, depths[node]), depths[node])
-    return {
-        graph.makers[x]: last_read[move.old] - (1 if move.waits else 0)
-        for x, move in graph.moves.items()
-    }
+    return {graph.makers[x]: last_read[move.old] - move.waits for x, move in graph.moves.items()}
 
 
 def _deepest_paths(graph: WorkGraph, least: Depths) -> Depths:
@@ -95,7 +90,10 @@ def _deepest_paths(graph: WorkGraph, least: Depths) -> Depths:
 
 
 def _scattered_twins(graph: WorkGraph, depths: Depths, cheap: Set[Value]) -> list[list[Work]]:
-    """The last nodes of twins that write only results and could run at once, latest first."""
+    """Returns the last nodes of twins that write only results and can run together.
+
+    The set that would run last comes first.
+    """
     returned = set(graph.outputs)
     if len({depths[node] for node in graph.makers_of(returned) if node.kind is Kind.MAP}) < 2:
         return []
@@ -118,7 +116,7 @@ def _scattered_twins(graph: WorkGraph, depths: Depths, cheap: Set[Value]) -> lis
 
 
 def _derived_from(graph: WorkGraph, values: Sequence[Value]) -> set[Value]:
-    """The values, and all that must be computed after one of them."""
+    """Returns the values, and all that must be computed after one of them."""
     derived, has_effects = set(values), False
     for node in graph.nodes:
         if not derived.isdisjoint(node.inputs) or (has_effects and node.eqn.effects):

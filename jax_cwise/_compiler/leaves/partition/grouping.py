@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from jax_cwise._compiler.leaves import cost
 from jax_cwise._compiler.leaves.partition.depths import Level
-from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.shard import Placement
-from jax_cwise._compiler.leaves.stages import Kernel, Region, Scalars, Stage, Xla
+from jax_cwise._compiler.leaves.stages import KernelStage, Region, ScalarStage, Stage, XlaStage
 from jax_cwise._compiler.leaves.work import Kind, Work
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import columns
 
 _MOST_PROGRAMS = 8  # In one kernel, which takes as many registers as the neediest.
@@ -25,17 +25,17 @@ class _LaunchGroup(NamedTuple):
 
 
 class Grouper(NamedTuple):
-    model: cost.Model
+    model: cost.CostModel
     placement: Placement
     is_forced: bool
     barred: Set[Work]  # XLA must do these.
 
     def stages_of(self, levels: Iterable[Level]) -> list[Stage]:
-        """The levels come from the program's end."""
+        """Returns the stages in running order, given the levels from last to first."""
         stages: list[Stage] = []
         for level in levels:
             for stage in reversed([*_group_others(level.others), *self._group(level.regions)]):
-                if isinstance(stage, Kernel):
+                if isinstance(stage, KernelStage):
                     self.model.note_kernel(stage.work)
                 else:
                     self.model.note_xla(stage.work)
@@ -52,17 +52,18 @@ class Grouper(NamedTuple):
             if reasons.count(None) == 1 and not self.is_forced:
                 reasons = [reason or Reason.TOO_FEW_LEAVES for reason in reasons]
             pairs = list(zip(twins, reasons, strict=True))
-            stages += [Xla(region.nodes, reason) for region, reason in pairs if reason]
-            if own := [region for region, reason in pairs if not reason]:
-                chosen[group].append(own)
+            stages += [XlaStage(region.nodes, reason) for region, reason in pairs if reason]
+            if accepted := [region for region, reason in pairs if not reason]:
+                chosen[group].append(accepted)
 
         for sets in chosen.values():
             for first in range(0, len(sets), _MOST_PROGRAMS):
-                own = columns.join(sets[first : first + _MOST_PROGRAMS])
-                if self.is_forced or self.model.pays(own):
-                    stages.append(Kernel(own, list(map(self.model.launches_of_xla, own))))
+                regions = columns.join(sets[first : first + _MOST_PROGRAMS])
+                if self.is_forced or self.model.pays(regions):
+                    replaced = list(map(self.model.launches_of_xla, regions))
+                    stages.append(KernelStage(regions, replaced))
                 else:
-                    stages += [Xla(region.nodes, Reason.TOO_FEW_LEAVES) for region in own]
+                    stages += [XlaStage(region.nodes, Reason.TOO_FEW_LEAVES) for region in regions]
         return stages
 
     def _group_of(self, region: Region) -> _LaunchGroup:
@@ -79,7 +80,7 @@ class Grouper(NamedTuple):
         return None if self.is_forced else self.model.why_left_to_xla(region)
 
 
-def _group_others(nodes: list[Work]) -> list[Scalars | Xla]:
+def _group_others(nodes: list[Work]) -> list[ScalarStage | XlaStage]:
     def likeness(node: Work) -> Hashable:
         if node.kind is not Kind.SCALAR:
             return node
@@ -87,10 +88,9 @@ def _group_others(nodes: list[Work]) -> list[Scalars | Xla]:
         types = tuple((aval.dtype, aval.manual_axis_type) for aval in avals)
         return node.eqn.primitive, tuple(node.eqn.params.items()), types
 
-    def stage_of(own: list[Work]) -> Scalars | Xla:
-        reason = own[0].reason or Reason.SCALAR_ARITHMETIC
-        return Scalars(own) if own[0].kind is Kind.SCALAR else Xla(own, reason)
+    def stage_of(alike: list[Work]) -> ScalarStage | XlaStage:
+        reason = alike[0].reason or Reason.SCALAR_ARITHMETIC
+        return ScalarStage(alike) if alike[0].kind is Kind.SCALAR else XlaStage(alike, reason)
 
-    return [
-        stage_of([nodes[i] for i in own]) for own in columns.groups(map(likeness, nodes)).values()
-    ]
+    groups = columns.groups(map(likeness, nodes)).values()
+    return [stage_of([nodes[i] for i in indices]) for indices in groups]

@@ -15,7 +15,7 @@ from jax_cwise._core.op import Op
 
 @dataclasses.dataclass(eq=False)
 class Lineage:
-    """The work that goes back to one leaf. Stages are known by their numbers."""
+    """The work that descends from one leaf. Stages are identified by their numbers."""
 
     kernels: list[int] = dataclasses.field(default_factory=list)
     # The stages that use each of its temporary arrays.
@@ -27,25 +27,25 @@ class Lineage:
         """The most bytes that are alive on a device while one of its kernels runs."""
 
         def alive_in(stage: int) -> int:
-            arrays = (x for x, own in self.uses.items() if own[0] <= stage <= own[-1])
+            arrays = (x for x, stages in self.uses.items() if stages[0] <= stage <= stages[-1])
             return sum(cost.bytes_of(x.aval) for x in arrays)
 
         return max(map(alive_in, set(self.kernels)), default=0) / self.shards
 
     def start_in(self, graph: WorkGraph) -> int:
-        """Where its first temporary array is computed."""
+        """Returns the position at which the leaf's first temporary array is computed."""
         return min(node.position for node in graph.makers_of(self.uses))
 
     @property
     def end(self) -> int:
         """The last stage that uses one of its temporary arrays."""
-        return max(own[-1] for own in self.uses.values())
+        return max(stages[-1] for stages in self.uses.values())
 
 
 def follow_leaves(
     stages: Sequence[Stage], graph: WorkGraph, placement: Placement
 ) -> dict[Region | Work, Lineage]:
-    """The leaf, if any, that each region of a kernel and each node of XLA's works on.
+    """Returns the leaf, if any, that each kernel's region and each of XLA's nodes works on.
 
     A leaf starts at a matrix product, which is how a gradient is made, or at a kernel's temporary.
     """
@@ -54,7 +54,7 @@ def follow_leaves(
     owners: dict[Value, Lineage] = {}
 
     def owner_of(inputs: Sequence[Value]) -> Lineage | None:
-        """That of the first owned array. Scalars count only if they all agree."""
+        """Returns the first array's owner. Scalars count only if they all have the same one."""
         of_arrays = (owners[x] for x in inputs if x in owners and not x.is_scalar)
         of_all = {owners[x] for x in inputs if x in owners}
         return next(of_arrays, of_all.pop() if len(of_all) == 1 else None)
@@ -87,7 +87,7 @@ def follow_leaves(
 
 
 def _freed_early(stages: Sequence[Stage], graph: WorkGraph) -> set[Value]:
-    """The temporary arrays that XLA need not keep alive together with the other leaves'.
+    """Returns the temporary arrays that XLA need not keep alive along with other leaves'.
 
     It must keep those that are needed both before and after work on all the leaves, as gradients
     are around their global norm, and those that one loop or call makes.

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Hashable, Iterable
 
 from jax_cwise._compiler.ir.graph import Value, identity_of, literal
-from jax_cwise._compiler.leaves.codegen.program import Name, Program, Step
+from jax_cwise._compiler.leaves.codegen.program import Instruction, LeafProgram, VariableName
 from jax_cwise._compiler.leaves.work import Read, Work
 
 
 class ProgramWriter:
-    """A value that no step computes is an operand: a scalar if `is_scalar`, and else an array.
+    """Writes a program, in which any value that no step computes is a scalar or an array operand.
 
-    Each use of a literal is a scalar of its own, unless it `merges_literals`. That is for programs
-    with too many, since a leaf whose literals happen to coincide is then no twin of the others.
+    Each use of a literal is a separate scalar, unless `merges_literals` is set. That is only for
+    programs with too many scalars, since a leaf whose literals happen to be equal is then no twin
+    of the others.
     """
 
     def __init__(self, is_scalar: Callable[[Value], bool], merges_literals: bool) -> None:
@@ -20,10 +21,10 @@ class ProgramWriter:
         self._is_scalar = is_scalar
         self._merges_literals = merges_literals
         self._literals: dict[Hashable, Value] = {}
-        self._steps: list[Step] = []
-        self._names: dict[Read, Name] = {}
+        self._steps: list[Instruction] = []
+        self._names: dict[Read, VariableName] = {}
 
-    def name(self, read: Read) -> Name:
+    def name(self, read: Read) -> VariableName:
         if self._merges_literals and literal(read.source) is not None:
             read = Read(self._literals.setdefault(identity_of(read.source), read.source))
         if read in self._names:
@@ -36,16 +37,17 @@ class ProgramWriter:
             self.arrays.append(read)
         return self._names[read]
 
-    def step(self, node: Work, operands: Iterable[Name]) -> Name:
+    def step(self, node: Work, operands: Iterable[VariableName]) -> VariableName:
         """Applies the node's primitive."""
         params, dtype = tuple(node.eqn.params.items()), node.outputs[0].aval.dtype
-        self._steps.append(Step(node.eqn.primitive, params, tuple(operands), dtype))
+        self._steps.append(Instruction(node.eqn.primitive, params, tuple(operands), dtype))
         return f"v{len(self._steps) - 1}"
 
-    def define(self, value: Value, name: Name) -> None:
+    def define(self, value: Value, name: VariableName) -> None:
         self._names[Read(value)] = name
 
-    def program(self, outputs: Iterable[Read]) -> Program:
+    def program(self, outputs: Iterable[Read]) -> LeafProgram:
         names = tuple(map(self.name, outputs))
         arrays = tuple(read.source.aval.dtype for read in self.arrays)
-        return Program(arrays, tuple(x.aval.dtype for x in self.scalars), tuple(self._steps), names)
+        scalars = tuple(x.aval.dtype for x in self.scalars)
+        return LeafProgram(arrays, scalars, tuple(self._steps), names)

@@ -23,8 +23,8 @@ _MOST_ORIGINS = 4
 
 
 def connected(nodes: Sequence[Work]) -> list[list[Work]]:
-    """Splits nodes of one depth into the sets that pass arrays to each other or read the same."""
-    own = set(nodes)
+    """Splits the nodes of one depth into components that pass or share arrays."""
+    unvisited = set(nodes)
     touching: dict[Value, list[Work]] = collections.defaultdict(list)
     for node in nodes:
         for value in dict.fromkeys(_elements_touched(node)):
@@ -37,9 +37,9 @@ def connected(nodes: Sequence[Work]) -> list[list[Work]]:
 
     components = []
     for start in nodes:
-        if start in own:
+        if start in unvisited:
             components.append(reachable([start], neighbours))
-            own.difference_update(components[-1])
+            unvisited.difference_update(components[-1])
     return components
 
 
@@ -48,7 +48,7 @@ def _elements_touched(node: Work) -> list[Value]:
 
 
 def cheap_values(graph: WorkGraph, lasting: Set[Value] = frozenset()) -> set[Value]:
-    """The values that a later region computes again, which saves writing them out.
+    """Returns the values that a later region rematerialises, which saves writing them out.
 
     They take few steps, from one array that is no larger, as a gradient's cast to float32 does; or
     from a few of the `lasting` arrays, as Adam's update does from its new moments.
@@ -58,13 +58,11 @@ def cheap_values(graph: WorkGraph, lasting: Set[Value] = frozenset()) -> set[Val
     origins: dict[Value, tuple[set[Value], int]] = {}  # With a bound on the steps from there.
     for node in graph.nodes:
         may_go_stale = any(read.slab for read in node.reads)  # A history is updated in place.
-        if (
-            node.kind is Kind.MAP
-            and (value := node.outputs[0]) not in in_memory
-            and not may_go_stale
-        ):
+        may_repeat = node.kind is Kind.MAP and not may_go_stale
+        if may_repeat and (value := node.outputs[0]) not in in_memory:
             found = [origins.get(v, ({v}, 0)) for v in node.streamed]
-            arrays, steps = set().union(*(own for own, _ in found)), 1 + sum(n for _, n in found)
+            arrays = set().union(*(sources for sources, _ in found))
+            steps = 1 + sum(n for _, n in found)
             is_narrow = sum(x.aval.dtype.itemsize for x in arrays) <= value.aval.dtype.itemsize
             is_kept = len(arrays) <= _MOST_ORIGINS and arrays <= lasting
             if ((len(arrays) <= 1 and is_narrow) or is_kept) and steps <= _MOST_REPEATED:
@@ -73,7 +71,7 @@ def cheap_values(graph: WorkGraph, lasting: Set[Value] = frozenset()) -> set[Val
 
 
 def lasting_arrays(graph: WorkGraph) -> set[Value]:
-    """The results, and the arguments that nothing overwrites before the graph's end."""
+    """Returns the results, and the arguments that nothing overwrites before the graph's end."""
     reusable = {x for x, argument in graph.arguments.items() if argument.reuse is not Reuse.NO}
     # A result that is read again is written early, perhaps over an argument that it comes from.
     read = {x for node in graph.nodes for x in node.inputs}
@@ -87,19 +85,19 @@ def lasting_arrays(graph: WorkGraph) -> set[Value]:
 def build(
     graph: WorkGraph, component: Iterable[Work], needed: Set[Value], cheap: Set[Value]
 ) -> list[Region]:
-    """The regions that compute the component's `needed` values.
+    """Returns the regions that compute the component's `needed` values.
 
     A traversal reduces along one set of axes, so each further set takes a region of its own.
     """
-    own = set(component)
-    wanted = sorted((node for node in own if node.outputs[0] in needed), key=_position)
+    members = set(component)
+    wanted = sorted((node for node in members if node.outputs[0] in needed), key=_position)
     groups = columns.groups(node.kept for node in wanted)
     if None in groups and all(wanted[i].kind is not Kind.REDUCE for i in groups[None]):
         stores = groups.pop(None)
         groups.setdefault(next(iter(groups), None), []).extend(stores)
 
     def sources(node: Work) -> list[Work]:
-        return [x for x in graph.makers_of(node.streamed) if x in own or x.outputs[0] in cheap]
+        return [x for x in graph.makers_of(node.streamed) if x in members or x.outputs[0] in cheap]
 
     def region(results: list[Work]) -> Region:
         nodes = sorted(reachable(results, sources), key=_position)
@@ -109,7 +107,7 @@ def build(
 
 
 def with_few_scalars(describe: Callable[[bool], Region]) -> Region:
-    """`describe` takes `ProgramWriter`'s `merges_literals`."""
+    """Describes a region, and merges its equal literals only if it has too many scalars."""
     region = describe(False)
     return region if len(region.scalars) <= MAX_SCALARS else describe(True)
 
@@ -150,7 +148,7 @@ def _describe(nodes: list[Work], results: list[Work], merges_literals: bool) -> 
 
 
 def _leaf_of(node: Work) -> Value:
-    """For work that reads no whole array."""
+    """Returns an array with the extent of a node that reads no whole array."""
     aval = node.outputs[0].aval
     if node.destination is None:
         return node.outputs[0]

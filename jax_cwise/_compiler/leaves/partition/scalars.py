@@ -14,9 +14,9 @@ from jax_cwise._compiler.leaves.partition.programs import ProgramWriter
 from jax_cwise._compiler.leaves.partition.regions import with_few_scalars
 from jax_cwise._compiler.leaves.stages import (
     Folded,
-    Kernel,
+    KernelStage,
     Region,
-    Scalars,
+    ScalarStage,
     Stage,
     Uses,
     kernels_in,
@@ -37,18 +37,18 @@ def gather(stages: Sequence[Stage], graph: WorkGraph) -> list[Stage]:
     gatherer = _Gatherer(stages, graph)
     added: dict[int, Region] = {}
     for number, stage in enumerate(stages):
-        if isinstance(stage, Kernel):
+        if isinstance(stage, KernelStage):
             wanted = graph.makers_of(x for region in stage.work for x in region.scalars)
             added |= gatherer.claim(wanted, number)
     for number, stage in enumerate(stages):
-        if not isinstance(stage, Kernel):
+        if not isinstance(stage, KernelStage):
             added |= gatherer.claim((x for x in stage.work if x.kind is Kind.FOLD), number)
 
     result: list[Stage] = []
     for number, stage in enumerate(stages):
         if number in added:
-            result.append(Kernel([added[number]], [len(added[number].outputs)]))
-        if isinstance(stage, Kernel):
+            result.append(KernelStage([added[number]], [len(added[number].outputs)]))
+        if isinstance(stage, KernelStage):
             result.append(stage)
         elif nodes := [node for node in stage.work if node not in gatherer.claimed]:
             result.append(stage._replace(work=nodes))
@@ -56,7 +56,7 @@ def gather(stages: Sequence[Stage], graph: WorkGraph) -> list[Stage]:
 
 
 def _continues(fold: Work, total: Work) -> bool:
-    """Whether both reduce alike. The largest of several sums is not the largest of their parts."""
+    """Returns whether both reduce alike. The largest of some sums is not that of their parts."""
     return total.name == REDUCTION_OF[fold.name]
 
 
@@ -68,17 +68,17 @@ class _Gatherer:
         # For a leaf's total, all those that a kernel writes to the same vector.
         self._columns: dict[Value, tuple[Value, ...]] = {}
         for stage in stages:
-            if isinstance(stage, Kernel):
+            if isinstance(stage, KernelStage):
                 for twins in stage.twins:
                     for column in zip(*(region.totals for region in twins), strict=True):
                         self._columns.update(dict.fromkeys(column, column))
             elif stage.work[0].kind is Kind.FOLD or (
-                isinstance(stage, Scalars) and len(stage.work) <= _FEW
+                isinstance(stage, ScalarStage) and len(stage.work) <= _FEW
             ):
                 self._free.update(stage.work)
 
     def claim(self, wanted: Iterable[Work], stage: int) -> dict[int, Region]:
-        """The region that computes these nodes just before a stage, if that saves a launch."""
+        """Returns a region that computes the nodes just before a stage, if that saves a launch."""
         sources = self._with_sources([node for node in wanted if node in self._free])
         nodes = self._unread_before(stage, sources)
         nodes = self._unread_before(stage, self._with_dependants(nodes))
@@ -87,9 +87,8 @@ class _Gatherer:
         in_order = sorted(nodes, key=lambda node: node.position)
         region = with_few_scalars(functools.partial(self._describe, in_order))
         finishes_totals = any(fold.may_be_partial for fold in region.folds.values())
-        if not region.program.fits_a_kernel() or not (
-            finishes_totals or len(region.outputs) >= _LEAST_OUTPUTS
-        ):
+        saves_a_launch = finishes_totals or len(region.outputs) >= _LEAST_OUTPUTS
+        if not (saves_a_launch and region.program.fits_a_kernel()):
             return {}
         self._free -= nodes
         self.claimed.update(dict.fromkeys(nodes, stage))
@@ -105,7 +104,7 @@ class _Gatherer:
         return set(reachable(wanted, sources))
 
     def _unread_before(self, stage: int, found: set[Work]) -> set[Work]:
-        """Those of the nodes that can wait until the stage."""
+        """Returns the nodes whose results nothing reads before the stage."""
         nodes: set[Work] = set()
         for node in sorted(found, key=lambda node: node.position, reverse=True):
             uses = (use for use in self._uses.of(node.outputs[0]) if use.reader not in nodes)
@@ -114,7 +113,7 @@ class _Gatherer:
         return nodes
 
     def _with_dependants(self, nodes: set[Work]) -> set[Work]:
-        """Adds what takes nothing else to compute, such as the next step's count."""
+        """Adds the nodes that need no further operand, such as the next step's count."""
         operands = (x for node in nodes for x in self._operands_of(node)[0])
         known = [*operands, *(node.outputs[0] for node in nodes)]
         at_hand = set(known)
@@ -130,18 +129,16 @@ class _Gatherer:
         return nodes
 
     def _operands_of(self, node: Work) -> tuple[list[Value], list[Folded]]:
-        """Those that are read one by one, and the vectors that hold a fold's others."""
+        """Returns the operands that are read singly, and the vectors that hold a fold's others."""
         if node.kind is not Kind.FOLD:
             return node.inputs, []
         dtype = node.outputs[0].aval.dtype
         unshared = {x for x in node.inputs if self._readers_of(x) == [node]} - self._returned
-        columns = {id(own): own for x in node.inputs if (own := self._columns.get(x))}.values()
-        whole = [own for own in columns if unshared.issuperset(own)]
+        columns = {id(x): x for x in filter(None, map(self._columns.get, node.inputs))}.values()
+        whole = [column for column in columns if unshared.issuperset(column)]
         is_wide = dtypes.wide(dtype) == dtype
-        folds = [
-            Folded(own, is_wide and _continues(node, self._graph.makers[own[0]])) for own in whole
-        ]
-        folded = {x for own in whole for x in own}
+        folds = [Folded(x, is_wide and _continues(node, self._graph.makers[x[0]])) for x in whole]
+        folded = {x for column in whole for x in column}
         rest = [x for x in node.inputs if x not in folded]
         return (rest, folds) if len(rest) <= _FEW else ([], [*folds, Folded(rest, False)])
 
@@ -165,11 +162,9 @@ class _Gatherer:
                 name = writer.step(node, operands)
             writer.define(result, name)
 
-        own = set(nodes)
+        members = set(nodes)
         results = (node.outputs[0] for node in nodes)
-        outputs = [
-            x for x in results if x in self._returned or not own.issuperset(self._readers_of(x))
-        ]
+        outputs = [x for x in results if x in self._returned or {*self._readers_of(x)} - members]
         program = writer.program(map(Read, outputs))._replace(folds=tuple(totals))
         leaf = nodes[-1].outputs[0]
         return Region(program, nodes, leaf, writer.arrays, writer.scalars, outputs, folds=folds)

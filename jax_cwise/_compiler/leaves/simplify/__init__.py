@@ -1,13 +1,13 @@
-"""The second pass: finds what kernels could do with each equation, and puts more within reach."""
+"""The second pass: classifies each equation by what a kernel can do with it, after rewrites."""
 
 import dataclasses
 
 from jax_cwise._compiler.ir.graph import Graph, Node
 from jax_cwise._compiler.ir.setting import Setting
 from jax_cwise._compiler.leaves import cost
-from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.simplify import build, copies, draws, folds, packs
 from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph
+from jax_cwise._compiler.reasons import Reason
 
 
 def simplify(imported: Graph[Node], setting: Setting) -> WorkGraph:
@@ -17,7 +17,7 @@ def simplify(imported: Graph[Node], setting: Setting) -> WorkGraph:
     if setting.is_unsharded and (setting.is_a_branch or is_a_step):
         graph = copies.add_fills(graph, imported)
     graph = copies.add_moves(graph, imported)
-    graph = packs.open_up(graph)
+    graph = packs.expose_leaves(graph)
     if setting.implementation is None:
         graph = _leave_accumulations_to_xla(graph)
     return folds.merge_chains(graph)

@@ -1,6 +1,6 @@
-"""Equations that do more than pair the elements of equal arrays, and that a kernel can still do.
+"""Broadcasts, partial reductions and slabs: the accesses beyond elementwise that kernels have.
 
-All of these need shapes that are known, and whole on each device.
+All of these need static shapes and unsharded arrays.
 """
 
 from jax import lax
@@ -16,7 +16,7 @@ from jax_cwise._core import compat, sharding
 from jax_cwise._core.sharding import Aval
 
 
-def suit(eqn: JaxprEqn) -> bool:
+def apply_to(eqn: JaxprEqn) -> bool:
     return not compat.is_annotated(eqn) and all(
         has_a_c_type(aval)
         and isinstance(aval.size, int)
@@ -27,12 +27,12 @@ def suit(eqn: JaxprEqn) -> bool:
 
 
 def reads_of(node: Node, makers: Makers) -> list[Read] | None:
-    """Those of an elementwise equation, if a traversal can follow all of its broadcasts at once."""
+    """Returns an elementwise node's reads, if one traversal can follow all of its broadcasts."""
     *operands, result = types_in(node.eqn)
 
     def read(x: Value, aval: Aval) -> Read:
         if x.is_scalar or aval.shape == result.shape:
-            return through(x, makers)
+            return read_through(x, makers)
         axes = (axis for axis, size in enumerate(aval.shape) if size != 1)
         return Read(x, patterns.of(result.shape, axes))
 
@@ -41,16 +41,16 @@ def reads_of(node: Node, makers: Makers) -> list[Read] | None:
 
 
 def kept_by(eqn: JaxprEqn) -> Pattern | None:
-    """The axes that a reduction keeps, if a traversal can."""
+    """Returns the axes that a reduction keeps, or None if no traversal can keep them."""
     operand: Aval = eqn.invars[0].aval
     kept = patterns.of(operand.shape, set(range(operand.ndim)) - set(eqn.params["axes"]))
     return kept if patterns.grid_for(operand.size, (), kept) else None
 
 
-def through(x: Value, makers: Makers) -> Read:
-    """Reads what `x` is a broadcast or a slab of, so that `x` itself need never be written."""
+def read_through(x: Value, makers: Makers) -> Read:
+    """Returns a read of the array that `x` is a broadcast or slab of, so `x` is never written."""
     node = makers.get(x)
-    if node is None or not node.has(Trait.READ_THROUGH) or not suit(node.eqn):
+    if node is None or not node.has(Trait.READ_THROUGH) or not apply_to(node.eqn):
         return Read(x)
     source = node.inputs[0]
     whole: Aval = node.eqn.invars[0].aval
@@ -65,9 +65,9 @@ def through(x: Value, makers: Makers) -> Read:
 
 
 def slab_written(node: Node) -> tuple[Value, Destination] | None:
-    """The new slab and its place, if the equation is `buffer.at[i].set(slab)` or the like."""
+    """Returns the new slab and its place, if the node is like `buffer.at[i].set(slab)`."""
     name, eqn, inputs = node.name, node.eqn, node.inputs
-    if name not in ("dynamic_update_slice", "scatter") or inputs[0].is_scalar or not suit(eqn):
+    if name not in ("dynamic_update_slice", "scatter") or inputs[0].is_scalar or not apply_to(eqn):
         return None
     avals: list[Aval] = [atom.aval for atom in eqn.invars]
     if name == "dynamic_update_slice":

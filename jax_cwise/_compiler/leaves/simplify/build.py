@@ -10,11 +10,12 @@ from jax.sharding import PartitionSpec
 from jax_cwise._compiler.ir import faults
 from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value, identity_of, literal, types_in
 from jax_cwise._compiler.ir.inline import inline, within
+from jax_cwise._compiler.ir.numbering import Numbering
 from jax_cwise._compiler.ir.setting import Setting
-from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.simplify import classify, own_ops, rewrites
-from jax_cwise._compiler.leaves.simplify.classify import Sorted
+from jax_cwise._compiler.leaves.simplify.classify import Classification
 from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import compat
 from jax_cwise._core.op import Op
 from jax_cwise._core.sharding import Aval
@@ -22,20 +23,20 @@ from jax_cwise._ops import pack
 
 
 def work_graph(imported: Graph[Node], setting: Setting) -> WorkGraph:
-    """If the setting `is_unsharded`, reshapes vanish, and work can have `accesses` of any kind."""
-    builder = _Builder(setting, imported.inputs)
+    """Builds the graph. If the setting `is_unsharded`, reshapes vanish and `accesses` apply."""
+    builder = _WorkBuilder(setting, imported.inputs)
     outputs = builder.add_all(imported, imported.inputs, None, own_ops.joining(imported, setting))
     graph = WorkGraph(imported.inputs, builder.nodes, outputs, setting, builder.changes_nodes)
     return graph.without_dead_nodes()
 
 
-class _Builder:
+class _WorkBuilder:
     def __init__(self, setting: Setting, arguments: Sequence[Value]) -> None:
         self.nodes: list[Work] = []
         self.changes_nodes = False
         self._setting = setting
         self._makers: dict[Value, Work] = {}
-        self._by_recipe: dict[Hashable, Work] = {}
+        self._numbering = Numbering[Work]()
         self._shapes_of_arguments = {x.shape for x in arguments}
         self._totals: dict[Value, Value] = {}  # For the results of `_as_a_leaf`, their scalars.
 
@@ -46,13 +47,13 @@ class _Builder:
         call: SourceInfo | None,
         joining: Set[Node] | None = None,
     ) -> list[Value]:
-        """`joining` has the tree ops that become their definitions. By default, all that can do."""
+        """Adds a graph's nodes, and expands the tree ops in `joining`: by default, all of them."""
         env = faults.substitution(graph.inputs, args)
         for node in graph.nodes:
-            eqn = classify.without_idle_sharding(node.eqn)
+            eqn = classify.without_redundant_sharding(node.eqn)
             inputs = [env.get(x, x) for x in node.inputs]  # A constant stands for itself.
-            own = Node(eqn, inputs, node.outputs, within(call, node.origin), node.bodies)
-            results = self._add(own, joining is None or node in joining)
+            renamed = Node(eqn, inputs, node.outputs, within(call, node.origin), node.bodies)
+            results = self._add(renamed, joining is None or node in joining)
             env |= faults.substitution(node.outputs, results)
         return [env.get(x, x) for x in graph.outputs]
 
@@ -69,15 +70,15 @@ class _Builder:
 
         inputs = [self._totals.get(x, x) for x in node.inputs]
         if (scalars := classify.stacked_scalars(node, inputs, self._makers)) is not None:
-            return self._append(node, scalars, Sorted(Kind.STACK))
+            return self._append(node, scalars, Classification(Kind.STACK))
         if (op := Op.of(node.eqn.primitive)) is None:
             return self._append(node, node.inputs, classify.of(node, self._makers, is_unsharded))
         reason = own_ops.why_it_keeps_its_kernel(node)
         if reason is None or (reason is Reason.OWN_KERNEL_AS_IT_IS_ALONE and is_joining):
             return self._expand(op.definition, node)
-        return self._append(node, node.inputs, Sorted(Kind.OTHER, reason))
+        return self._append(node, node.inputs, Classification(Kind.OTHER, reason))
 
-    def _append(self, node: Node, inputs: list[Value], found: Sorted) -> list[Value]:
+    def _append(self, node: Node, inputs: list[Value], found: Classification) -> list[Value]:
         is_scalar = found.kind is Kind.SCALAR
         outputs = [Value(_scalar(x.aval) if is_scalar else x.aval) for x in node.outputs]
         parts = node.eqn, inputs, outputs, node.origin, node.bodies
@@ -85,7 +86,8 @@ class _Builder:
         # Every leaf tends to repeat the same scalar arithmetic. And if two copies of some work
         # went to a kernel and to XLA, they might round differently.
         may_repeat = work.kind in (Kind.SCALAR, Kind.MAP, Kind.REDUCE)
-        if may_repeat and (earlier := self._by_recipe.setdefault(_recipe(work), work)) is not work:
+        earlier = self._numbering.first_like(work, _operands_of(work), work) if may_repeat else work
+        if earlier is not work:
             return earlier.outputs
         self.nodes.append(work)
         self._makers |= dict.fromkeys(outputs, work)
@@ -131,7 +133,7 @@ class _Builder:
         return is_chosen
 
     def _as_a_leaf(self, node: Node) -> Value | None:
-        """The gradient of a leaf of one element, as an array like the other leaves' gradients.
+        """Returns the gradient of a one-element leaf as an array, like the other gradients.
 
         JAX computes it as a scalar, and work on that would be no twin of the work on the others.
         """
@@ -141,19 +143,20 @@ class _Builder:
         if total.inputs[0].aval.size == 1:
             return total.inputs[0]
         reshaped = Node(total.eqn, total.inputs, node.outputs, total.origin)
-        (leaf,) = self._append(reshaped, total.inputs, Sorted(Kind.REDUCE, None, total.reads, ()))
+        found = Classification(Kind.REDUCE, None, total.reads, ())
+        (leaf,) = self._append(reshaped, total.inputs, found)
         self._totals[leaf] = node.inputs[0]
         return leaf
 
 
-def _recipe(node: Work) -> Hashable:
-    """Nodes with equal recipes compute the same."""
-    eqn, result = node.eqn, types_in(node.eqn)[-1]
+def _operands_of(node: Work) -> Hashable:
+    """Returns a key for the node's operands, and for how it reads them."""
+    result = types_in(node.eqn)[-1]
     # With reshapes gone, the same inputs may be broadcast or reduced in other ways, or further.
     extent: Any = None if node.kind is Kind.SCALAR else result.size
     layout = extent, node.kept, *(read.pattern for read in node.reads)
     operands = map(identity_of, node.inputs)
-    return eqn.primitive, result.manual_axis_type, layout, *eqn.params.items(), *operands
+    return result.manual_axis_type, layout, *operands
 
 
 def _scalar(aval: Aval) -> Aval:

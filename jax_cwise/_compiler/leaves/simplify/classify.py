@@ -1,4 +1,4 @@
-"""What a kernel could do with one node. `makers` has the work that its inputs come from."""
+"""Classifies one node by what a kernel could do with it. `makers` maps values to their nodes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,15 +10,15 @@ from jax_cwise._compiler.ir import primitives
 from jax_cwise._compiler.ir.graph import Node, Value, types_in
 from jax_cwise._compiler.ir.primitives import Trait
 from jax_cwise._compiler.leaves.codegen.patterns import Pattern
-from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.simplify import accesses
 from jax_cwise._compiler.leaves.work import Destination, Kind, Makers, Read, Work
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import compat, sharding
 from jax_cwise._core.sharding import Aval
 
 
-def without_idle_sharding(eqn: JaxprEqn) -> JaxprEqn:
-    """The transpose of a cast states the sharding that its operand already has."""
+def without_redundant_sharding(eqn: JaxprEqn) -> JaxprEqn:
+    """Drops a cast's sharding if its operand already has it, as in the transpose of a cast."""
     if primitives.name_of(eqn.primitive) != "convert_element_type":
         return eqn
     operand: Aval = eqn.invars[0].aval
@@ -31,16 +31,16 @@ def changes_no_value(node: Node) -> bool:
     if node.name == "convert_element_type" and params["sharding"] is None:
         return params["new_dtype"] == node.inputs[0].aval.dtype
     if node.has(Trait.RESHAPES) and not sharding.owes_a_sum(node.outputs[0].aval):
-        return not params["axes"] if node.rule.repeats else node.inputs[0].is_scalar
+        return not params["axes"] if node.info.combiner else node.inputs[0].is_scalar
     return node.has(Trait.IDENTITY)
 
 
 def is_a_view(node: Node) -> bool:
-    """Whether the result is the operand's own elements, in their order, under another shape."""
+    """Returns whether the result has the operand's elements in order, under another shape."""
     if not node.has(Trait.RESHAPES) or compat.is_annotated(node.eqn):
         return False
     key = {"reshape": "dimensions", "broadcast_in_dim": "broadcast_dimensions"}.get(node.name, "")
-    order = list(node.eqn.params.get(key) or ())  # That in which the operand's axes are laid out.
+    order = list(node.eqn.params.get(key) or ())  # Of the operand's axes in the result.
     source, *_, result = types_in(node.eqn)
     return (
         order == sorted(order)
@@ -53,18 +53,20 @@ def is_a_view(node: Node) -> bool:
 
 
 def total_made_an_array(node: Node, makers: Makers) -> Work | None:
-    """The reduction, if the node only gives its scalar result some axes of size 1."""
+    """Returns the reduction whose scalar result the node only gives axes of size 1, if any."""
     if node.name not in ("broadcast_in_dim", "reshape") or not node.inputs[0].is_scalar:
         return None
     source, result = makers.get(node.inputs[0]), node.outputs[0].aval
     if source is None or source.kind is not Kind.REDUCE:
         return None
     has_one_element = result.ndim > 0 and result.size == 1
-    return source if has_one_element and all(map(accesses.suit, (node.eqn, source.eqn))) else None
+    return (
+        source if has_one_element and all(map(accesses.apply_to, (node.eqn, source.eqn))) else None
+    )
 
 
 def stacked_scalars(node: Node, inputs: list[Value], makers: Makers) -> list[Value] | None:
-    """The elements of a vector that the node puts together from scalars."""
+    """Returns the scalars from which the node builds a vector, or None if it does not."""
     if node.name not in ("stack", "concatenate") or len(node.outputs[0].shape) != 1:
         return None
     scalars = []
@@ -78,8 +80,8 @@ def stacked_scalars(node: Node, inputs: list[Value], makers: Makers) -> list[Val
     return scalars
 
 
-class Sorted(NamedTuple):
-    """The fields of `Work` that say what it is."""
+class Classification(NamedTuple):
+    """The fields of `Work` that classify a node."""
 
     kind: Kind
     reason: Reason | None = None
@@ -88,34 +90,38 @@ class Sorted(NamedTuple):
     destination: Destination | None = None
 
 
-def of(node: Node, makers: Makers, is_unsharded: bool) -> Sorted:
+def of(node: Node, makers: Makers, is_unsharded: bool) -> Classification:
     eqn, inputs = node.eqn, node.inputs
     if eqn.primitive is primitives.draw_p:
-        return Sorted(Kind.MAP, reads=list(map(Read, inputs[:3])))
+        return Classification(Kind.MAP, reads=list(map(Read, inputs[:3])))
     if reason := _why_no_kernel_could(eqn):
-        return Sorted(Kind.OTHER, reason)
-    if node.rule.repeats:
+        return Classification(Kind.OTHER, reason)
+    if node.info.combiner:
         return _of_a_reduction(eqn, inputs[0], is_unsharded)
     if is_unsharded and (written := accesses.slab_written(node)):
         slab, destination = written
-        return Sorted(Kind.PUT, reads=[accesses.through(slab, makers)], destination=destination)
+        reads = [accesses.read_through(slab, makers)]
+        return Classification(Kind.PUT, reads=reads, destination=destination)
 
     avals = types_in(eqn)
     *types, result = (aval.dtype for aval in avals)
-    if primitives.expression(node.rule, eqn.params, types, result) is None:
-        return Sorted(Kind.OTHER, Reason.UNKNOWN_PRIMITIVE)
+    is_supported = primitives.is_supported(node.name, types, result)
+    if not (is_supported and primitives.states_no_sharding(eqn.params)):
+        return Classification(Kind.OTHER, Reason.UNKNOWN_PRIMITIVE)
     arrays = [aval for aval, value in zip(avals, inputs, strict=False) if not value.is_scalar]
     if not arrays:
-        return Sorted(Kind.SCALAR)
+        return Classification(Kind.SCALAR)
     is_plain = all(aval.shape == avals[-1].shape for aval in arrays)
     if is_plain and any(sharding.spec_of(aval) != sharding.spec_of(avals[-1]) for aval in arrays):
-        return Sorted(Kind.OTHER, Reason.MIXED_SHARDINGS)
+        return Classification(Kind.OTHER, Reason.MIXED_SHARDINGS)
     reads = list(map(Read, inputs))
-    if is_plain and reads == [accesses.through(x, makers) for x in inputs]:
-        return Sorted(Kind.MAP, reads=reads)
-    if is_unsharded and accesses.suit(eqn) and (found := accesses.reads_of(node, makers)):
-        return Sorted(Kind.MAP, reads=found)
-    return Sorted(Kind.MAP, reads=reads) if is_plain else Sorted(Kind.OTHER, Reason.BROADCAST)
+    if is_plain and reads == [accesses.read_through(x, makers) for x in inputs]:
+        return Classification(Kind.MAP, reads=reads)
+    if is_unsharded and accesses.apply_to(eqn) and (found := accesses.reads_of(node, makers)):
+        return Classification(Kind.MAP, reads=found)
+    if is_plain:
+        return Classification(Kind.MAP, reads=reads)
+    return Classification(Kind.OTHER, Reason.BROADCAST)
 
 
 def _why_no_kernel_could(eqn: JaxprEqn) -> Reason | None:
@@ -133,13 +139,13 @@ def _why_no_kernel_could(eqn: JaxprEqn) -> Reason | None:
     return Reason.UNREDUCED if any(map(sharding.owes_a_sum, avals)) else None
 
 
-def _of_a_reduction(eqn: JaxprEqn, operand: Value, is_unsharded: bool) -> Sorted:
+def _of_a_reduction(eqn: JaxprEqn, operand: Value, is_unsharded: bool) -> Classification:
     result: Aval = eqn.outvars[0].aval
     is_plain = result.dtype == operand.aval.dtype and primitives.states_no_sharding(eqn.params)
     if operand.is_scalar or not is_plain:
-        return Sorted(Kind.OTHER, Reason.UNKNOWN_REDUCTION)
+        return Classification(Kind.OTHER, Reason.UNKNOWN_REDUCTION)
     if result.shape == ():
-        return Sorted(Kind.REDUCE, reads=[Read(operand)])
-    if is_unsharded and accesses.suit(eqn) and (kept := accesses.kept_by(eqn)) is not None:
-        return Sorted(Kind.REDUCE, reads=[Read(operand)], kept=kept)
-    return Sorted(Kind.OTHER, Reason.AXES)
+        return Classification(Kind.REDUCE, reads=[Read(operand)])
+    if is_unsharded and accesses.apply_to(eqn) and (kept := accesses.kept_by(eqn)) is not None:
+        return Classification(Kind.REDUCE, reads=[Read(operand)], kept=kept)
+    return Classification(Kind.OTHER, Reason.AXES)

@@ -14,7 +14,7 @@ from jax_cwise._compiler.leaves.work import Kind, Move, Read, Work, WorkGraph
 
 
 def add_fills(graph: WorkGraph, imported: Graph[Node]) -> WorkGraph:
-    """For the results that are arrays of one value, such as zeros."""
+    """Adds a copy for each result that holds one value throughout, such as zeros."""
     fills = {
         position: imported.makers[traced]
         for position, (traced, x) in enumerate(zip(imported.outputs, graph.outputs, strict=True))
@@ -24,7 +24,7 @@ def add_fills(graph: WorkGraph, imported: Graph[Node]) -> WorkGraph:
 
 
 def add_moves(graph: WorkGraph, imported: Graph[Node]) -> WorkGraph:
-    """For the arrays that go into another's buffer, and cannot be computed there.
+    """Adds a copy for each result that replaces an argument but cannot be computed in place.
 
     One kind is a gradient that is kept for the next step. Another is a total over some axes that
     replaces what it is computed from, since other blocks may still be reading that.
@@ -51,7 +51,7 @@ def _read_in_the_pass_of(total: Value, graph: WorkGraph) -> set[Value]:
 
 
 def _with_copies(graph: WorkGraph, imported: Graph[Node], copied: Mapping[int, Node]) -> WorkGraph:
-    """`copied` has the positions of results, each with a node whose source line suits it."""
+    """`copied` maps the position of each result to copy to a node that lends its source line."""
     nodes, outputs = list(graph.nodes), list(graph.outputs)
     for result, near in copied.items():
         source, aval = outputs[result], imported.outputs[result].aval

@@ -20,22 +20,22 @@ from jax_cwise._core import compat, sharding
 _WORD = jax.core.ShapedArray((), np.uint32)
 
 
-class _Descent(NamedTuple):
-    """The key is `fold_in(parent, number)`, which is also `split(parent)[number]`."""
+class _Derivation(NamedTuple):
+    """A key that is `fold_in(parent, number)`, which is also `split(parent)[number]`."""
 
     parent: Value
     number: Value
 
 
 def with_shared_parents(graph: Graph[Node]) -> Graph[Node]:
-    descents = {node: own for node in graph.nodes if (own := _descent_of_a_draw(node, graph))}
-    children = collections.Counter(own.parent for own in descents.values())
+    derivations = {x: found for x in graph.nodes if (found := _derivation_of_a_draw(x, graph))}
+    children = collections.Counter(found.parent for found in derivations.values())
     nodes, words = list[Node](), dict[Value, list[Value]]()
     for node in graph.nodes:
-        if node not in descents or children[descents[node].parent] == 1:
+        if node not in derivations or children[derivations[node].parent] == 1:
             nodes.append(node)
             continue
-        (parent, number), (key,), (bits,) = descents[node], node.inputs, node.outputs
+        (parent, number), (key,), (bits,) = derivations[node], node.inputs, node.outputs
         if parent not in words:
             reading = _words_of(parent, node)
             nodes += reading.nodes
@@ -47,7 +47,7 @@ def with_shared_parents(graph: Graph[Node]) -> Graph[Node]:
     return dataclasses.replace(graph, nodes=nodes) if words else graph
 
 
-def _descent_of_a_draw(node: Node, graph: Graph[Node]) -> _Descent | None:
+def _derivation_of_a_draw(node: Node, graph: Graph[Node]) -> _Derivation | None:
     if node.name != "random_bits" or compat.is_annotated(node.eqn):
         return None
     key, bits = node.inputs[0], node.outputs[0]
@@ -61,12 +61,12 @@ def _descent_of_a_draw(node: Node, graph: Graph[Node]) -> _Descent | None:
         params = maker.eqn.params
         match maker.name:
             case "random_fold_in" if maker.inputs[0].is_scalar and maker.inputs[1].is_scalar:
-                return _Descent(*maker.inputs) if number is None else None
+                return _Derivation(*maker.inputs) if number is None else None
             case "random_split" if (
                 number is not None and len(x.shape) == 1 and maker.inputs[0].is_scalar
             ):
                 is_counted = compat.counts_each_element(maker.eqn)
-                return _Descent(maker.inputs[0], Value(_WORD, number)) if is_counted else None
+                return _Derivation(maker.inputs[0], Value(_WORD, number)) if is_counted else None
             case "unstack" if number is None and params["axis"] == 0 and _is_one_key(x):
                 number = maker.outputs.index(x)
             case "slice" if (
@@ -82,19 +82,14 @@ def _descent_of_a_draw(node: Node, graph: Graph[Node]) -> _Descent | None:
 
 
 def _is_one_key(x: Value) -> bool:
-    """As a key, or as its two words."""
+    """Returns whether the value is a single key, either typed or as its two words."""
     return x.shape in (((), (1,)) if is_a_default_key(x.aval) else ((2,), (1, 2)))
 
 
 def _words_of(parent: Value, near: Node) -> Graph[Node]:
     with near.eqn.ctx.manager:
         graph = inline(jax.make_jaxpr(lambda key: list(jax.random.key_data(key)))(parent.aval))
-    nodes = [
-        dataclasses.replace(
-            x, inputs=[parent if y is graph.inputs[0] else y for y in x.inputs], origin=near.origin
-        )
-        for x in graph.nodes
-    ]
+    nodes = [x.renamed({graph.inputs[0]: parent}, origin=near.origin) for x in graph.nodes]
     return Graph([parent], nodes, graph.outputs)
 
 

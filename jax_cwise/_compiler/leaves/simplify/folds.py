@@ -3,7 +3,6 @@
 Each link would otherwise stand at its own depth, and keep the leaves from being twins.
 """
 
-import collections
 import dataclasses
 
 from jax_cwise._compiler.ir.graph import Value
@@ -12,7 +11,7 @@ from jax_cwise._compiler.leaves.work import Kind, Work, WorkGraph
 
 
 def merge_chains(graph: WorkGraph) -> WorkGraph:
-    uses = collections.Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    uses = graph.count_uses()
     from_totals: set[Value] = set()
     terms: dict[Work, list[Value]] = {}  # For the last link of each chain so far.
     absorbed: set[Work] = set()
@@ -31,7 +30,7 @@ def merge_chains(graph: WorkGraph) -> WorkGraph:
         if is_derived and node.name in REDUCTION_OF:
             # Growing the longer list keeps the whole pass linear.
             longer, shorter = sorted(
-                (terms_in(x, node) for x in node.inputs), key=len, reverse=True
+                (terms_in(x, node) for x in node.inputs), key=lambda x: -len(x)
             )
             longer += shorter
             terms[node] = longer

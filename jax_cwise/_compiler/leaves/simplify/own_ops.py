@@ -3,15 +3,15 @@
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Graph, Node, Value
 from jax_cwise._compiler.ir.setting import Setting
-from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.simplify import classify
 from jax_cwise._compiler.leaves.work import Kind
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import columns, sharding
 from jax_cwise._core.op import Op
 
 
 def why_it_keeps_its_kernel(node: Node) -> Reason | None:
-    """That is, unless it is `joining`."""
+    """Returns the reason, which `joining` may overrule, or None if the op is to be expanded."""
     op, params = Op.of(node.eqn.primitive), node.eqn.params
     assert op is not None
     avals: list[sharding.Aval] = [atom.aval for atom in node.eqn.invars]
@@ -28,7 +28,7 @@ def why_it_keeps_its_kernel(node: Node) -> Reason | None:
 
 
 def joining(graph: Graph[Node], setting: Setting) -> set[Node]:
-    """The tree ops that pass arrays to or from other work that regions could do."""
+    """Returns the tree ops that pass arrays to or from other work that regions could do."""
     ops = {node for node in graph.nodes if Op.of(node.eqn.primitive)}
     # On Auto axes a tree op has no kernel of its own, but a generated one may know the sharding.
     if not ops or setting.implementation == "xla" or setting.has_auto_axes:

@@ -1,4 +1,4 @@
-"""Takes off a graph's edges the nodes that unpack its arguments and pack its results.
+"""Removes the nodes that unpack a graph's arguments and pack its results.
 
 The leaves are then arguments and results like any others, and are planned as such. Afterwards,
 `memory/packs.py` points the kernels at their places.
@@ -11,14 +11,14 @@ from typing import Any
 
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Value
-from jax_cwise._compiler.ir.setting import Argument, Reuse, Spread
+from jax_cwise._compiler.ir.setting import Argument, AutoSharding, Reuse
 from jax_cwise._compiler.leaves.codegen.call import Pack, Place
 from jax_cwise._compiler.leaves.work import Member, Packs, Work, WorkGraph
 from jax_cwise._core import cost
 from jax_cwise._ops.pack import Slots, pack_p, unpack_p
 
 
-def open_up(graph: WorkGraph) -> WorkGraph:
+def expose_leaves(graph: WorkGraph) -> WorkGraph:
     sources, sinks = _sources(graph), _sinks(graph)
     layouts = [*(slots for _, slots in sources), *(x.eqn.params["slots"] for x in sinks.values())]
     if graph.setting.on_unknown_mesh or all(len(x.members) <= cost.FEW_COPIES for x in layouts):
@@ -40,7 +40,9 @@ def open_up(graph: WorkGraph) -> WorkGraph:
     for position, sink in sinks.items():
         # A result starts as the argument that it replaces, so a leaf that it keeps costs nothing.
         (vector,), slots, replaced = sink.outputs, sink.eqn.params["slots"], graph.setting.replaced
-        alike = [x for x, own in sources if own == slots and x.aval.dtype == vector.aval.dtype]
+        alike = [
+            x for x, layout in sources if layout == slots and x.aval.dtype == vector.aval.dtype
+        ]
         donated = graph.inputs[replaced[position]] if position in replaced else None
         start = donated if donated in alike else next(iter(alike), None)
         add(vector, start, sources.pop((start, slots)) if start else [], sink)
@@ -59,7 +61,7 @@ def _sources(graph: WorkGraph) -> dict[tuple[Value, Slots], list[Work]]:
 
 
 def _sinks(graph: WorkGraph) -> dict[int, Work]:
-    """By their positions among the results."""
+    """Returns the nodes that pack results, by the positions of those results."""
     read = {x for node in graph.nodes for x in node.inputs}
     return {
         position: graph.makers[x]
@@ -81,7 +83,7 @@ def _members(node: Work, values: list[Value], atoms: Sequence[Any], pack: Pack) 
 def _with_members(graph: WorkGraph, packs: Packs) -> WorkGraph:
     def argument(member: Member) -> Argument:
         reuse = Reuse.YES if member.place.pack.is_written else Reuse.NO
-        return Argument("", reuse, Spread(((),) * member.aval.ndim, is_certain=True))
+        return Argument("", reuse, AutoSharding(((),) * member.aval.ndim, is_certain=True))
 
     gone = {member.node for member in (*packs.unpacked, *packs.packed)}
     positions = {x.place: i for i, x in enumerate(packs.unpacked, len(graph.inputs))}

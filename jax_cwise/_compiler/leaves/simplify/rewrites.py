@@ -14,16 +14,16 @@ from jax.extend.core import JaxprEqn
 from jax_cwise._compiler.cuda.scalars import has_a_c_type
 from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value, reachable, types_in
 from jax_cwise._compiler.ir.primitives import Trait
-from jax_cwise._compiler.leaves.reasons import Reason
 from jax_cwise._compiler.leaves.simplify import classify, own_ops
 from jax_cwise._compiler.leaves.work import Kind
+from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import cost, dtypes, precision, sharding
 from jax_cwise._core.op import Op
 from jax_cwise._core.sharding import Aval
 
 
 def is_a_sum_of_products(node: Node) -> bool:
-    """Whether it pairs the elements of two arrays, as `jnp.vdot` does, and sums them."""
+    """Returns whether the node multiplies two arrays elementwise and sums, like `jnp.vdot`."""
     if node.name != "dot_general" or not node.outputs[0].is_scalar:
         return False
     (left_axes, right_axes), _ = node.eqn.params["dimension_numbers"]
@@ -47,29 +47,32 @@ def dot_as_a_sum(eqn: JaxprEqn) -> Jaxpr:
 
 
 def branches_agree(eqn: JaxprEqn) -> bool:
-    """Whether each branch's results are sharded as the `cond`'s. JAX does not always check that."""
+    """Returns whether each branch's results have the `cond`'s shardings. JAX may not check."""
 
     def specs(avals: Sequence[Aval]) -> list[tuple[Any, ...]]:
         return [sharding.spec_of(aval) for aval in avals if hasattr(aval, "sharding")]
 
-    own = specs([var.aval for var in eqn.outvars])
-    return all(specs(branch.out_avals) == own for branch in eqn.params["branches"])
+    expected = specs([var.aval for var in eqn.outvars])
+    return all(specs(branch.out_avals) == expected for branch in eqn.params["branches"])
 
 
 def predicate_of(index: Value, makers: Mapping[Value, Node]) -> Value | None:
-    """The boolean that a `cond`'s index was made from."""
+    """Returns the boolean that a `cond`'s index was cast from, if any."""
     node = makers.get(index)
     is_cast = node is not None and node.name == "convert_element_type"
     return node.inputs[0] if node and is_cast and node.inputs[0].aval.dtype == bool else None
 
 
 def runs_both_branches(cond: Node) -> bool:
-    """Whether XLA would run both and select, which spares the host a wait."""
+    """Returns whether XLA would run both branches and select, which spares the host a wait."""
     return _can_select(cond) and all(_is_cheap(x.graph) for x in cond.bodies)
 
 
 def only_picks_small_arrays(cond: Node) -> bool:
-    """XLA keeps such a `cond`, and copies each result by itself. NUTS has several in every step."""
+    """Returns whether the branches only choose among small arrays, as they often do in NUTS.
+
+    XLA keeps such a `cond`, and spends a launch on copying each result.
+    """
     is_small = sum(cost.round_trip(x.aval) for x in cond.outputs) <= cost.OUR_LAUNCH
     return is_small and _can_select(cond) and not any(_work_in(x.graph) for x in cond.bodies)
 
@@ -95,12 +98,12 @@ def _is_cheap(branch: Graph[Node]) -> bool:
         return is_elementwise or node.has(Trait.CHEAP) or is_a_sum_of_products(node)
 
     work = _work_in(branch)
-    only_hands_on = not work and _hands_on_all(branch)
-    return not only_hands_on and all(not x.eqn.effects and is_cheap(x) for x in work)
+    only_forwards = not work and _only_returns_arguments(branch)
+    return not only_forwards and all(not x.eqn.effects and is_cheap(x) for x in work)
 
 
-def _hands_on_all(branch: Graph[Node]) -> bool:
-    """For a branch without work: whether its results are all arguments, and none a constant."""
+def _only_returns_arguments(branch: Graph[Node]) -> bool:
+    """Returns whether a branch without work returns only its arguments, and no constant."""
     sources = reachable(
         branch.outputs, lambda x: branch.makers[x].inputs if x in branch.makers else ()
     )
@@ -108,7 +111,7 @@ def _hands_on_all(branch: Graph[Node]) -> bool:
 
 
 def selection(eqn: JaxprEqn) -> Jaxpr:
-    """From a `cond`'s predicate, and the results of one branch and then the other, to its own."""
+    """Returns a jaxpr that selects a `cond`'s results, given its predicate and both branches'."""
     index: Aval = eqn.invars[0].aval
     results: list[Aval] = [var.aval for var in eqn.outvars]
 

@@ -1,0 +1,124 @@
+"""How long a loop's kernel takes on an H100, in microseconds."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jax_cwise._compiler.kernel import language, liveness, operations
+from jax_cwise._compiler.kernel.language import Block, Compute, Load, Memory, Program, Space, Store
+from jax_cwise._compiler.kernel.target import ASSUMED_ITERATIONS, Workload
+from jax_cwise._core import cost
+
+WARP = 32
+LANES = 132 * 128  # Each of the GPU's lanes starts one instruction in every cycle.
+REGISTERS = 255  # Of one thread.
+LATENCY = 3  # The cycles for an instruction, when no other warp hides the wait for its result.
+BYTES_OF_A_SECTOR = 32
+_CYCLES_PER_MICROSECOND = 1750
+_RESIDENT_THREADS = 132 * 512  # At once, if each has many registers.
+_REGISTERS_FOR_ADDRESSES = 12
+_SLOWDOWN_BY_SPILLS = 3
+_MARGIN_FOR_A_TEAM = 1.3  # The estimate for a lone thread is the surer one.
+_CYCLES_OF_A_SHUFFLE, _CYCLES_OF_AN_EXCHANGE = 28, 50
+_CYCLES_OF_A_LOAD = 14  # For a weight, among others that are in flight.
+# Lone threads all load the same weight. A team may touch 32 cache lines, at four loads each.
+_INSTRUCTIONS_OF_A_LOAD, _INSTRUCTIONS_OF_A_TEAMS_LOAD = 2, 48
+_BYTES_OF_THE_L1_CACHE, _BYTES_OF_A_CACHE_LINE = 128 * 1024, 128
+_MOST_ELEMENTS_IN_REGISTERS = 48
+
+
+def stays_in_registers(memory: Memory) -> bool:
+    """Returns whether a local array is indexed by comparing the index with each position."""
+    return memory.space is Space.LOCAL and memory.size <= _MOST_ELEMENTS_IN_REGISTERS
+
+
+def registers_for(body: Block) -> int:
+    return _REGISTERS_FOR_ADDRESSES + liveness.most_live_words(body)
+
+
+def size_of(statement: language.Statement) -> int:
+    """Returns the statement's rough size in instructions, without that of its blocks."""
+    if isinstance(statement, Compute):
+        return operations.size_of(statement)
+    if not isinstance(statement, Load | Store):
+        return 0
+    if stays_in_registers(statement.memory):
+        positions = math.prod(x.bound for x in statement.offset.indices)
+        return min(positions, statement.memory.size) if statement.offset.terms else 0
+    return 2
+
+
+def time_of_instructions(count: float, threads: int) -> float:
+    return count * max(LATENCY, threads / LANES) / _CYCLES_PER_MICROSECOND
+
+
+def time_before_lowering(work: Workload, rows: int, team_size: int, spills: bool) -> float:
+    threads, is_a_team = rows * team_size, team_size > 1
+    exchange = _CYCLES_OF_AN_EXCHANGE * (1 if team_size <= WARP else 2)
+    waits = work.shuffles * _CYCLES_OF_A_SHUFFLE + work.exchanges * exchange
+    alone = work.issue_slots + waits + work.weight_loads * _CYCLES_OF_A_LOAD
+    load = _INSTRUCTIONS_OF_A_TEAMS_LOAD if is_a_team else _INSTRUCTIONS_OF_A_LOAD
+    instructions = work.instructions + work.weight_loads * load
+    cycles = max(alone * _waves(threads), instructions * threads / LANES)
+    cycles *= (_SLOWDOWN_BY_SPILLS if spills else 1) * (_MARGIN_FOR_A_TEAM if is_a_team else 1)
+    return max(cycles / _CYCLES_PER_MICROSECOND, work.bytes / cost.BYTES_PER_MICROSECOND)
+
+
+def time_after_lowering(program: Program) -> float:
+    threads, body = program.threads, program.body
+    pressure = max(registers_for(body) / REGISTERS, 1)
+    time = time_of_instructions(_total(size_of, body), threads)
+    time *= min(pressure**2, _SLOWDOWN_BY_SPILLS)
+    time += _total(_cycles_of_waiting, body) * _waves(threads) / _CYCLES_PER_MICROSECOND
+    moved = _total(lambda x: _bytes_moved_by(x, program.team_size), body) * threads
+    return cost.OUR_LAUNCH + max(time, moved / cost.BYTES_PER_MICROSECOND)
+
+
+def transactions_for(memory: Memory, offsets: np.ndarray) -> float:
+    """A warp reads one cache line at a time, or one word from each bank of shared memory."""
+    words = np.unique(offsets * memory.dtype.itemsize // 4)
+    if memory.space is Space.SHARED:
+        return int(np.bincount(words % WARP).max())
+    return len(np.unique(words // (_BYTES_OF_A_CACHE_LINE // 4)))
+
+
+def _waves(threads: int) -> float:
+    """Returns how many turns the threads take on the GPU. Only those of one turn hide a wait."""
+    return max(threads / _RESIDENT_THREADS, 1)
+
+
+def _total(amount: Callable[[language.Statement], float], block: Block) -> float:
+    """Sums an amount over the statements that a thread runs, by each switch's costliest case."""
+
+    def total(statement: language.Statement) -> float:
+        if isinstance(statement, language.Repeat):
+            iterations = statement.counter.bound if statement.counter else ASSUMED_ITERATIONS
+            return iterations * _total(amount, statement.body)
+        if isinstance(statement, language.Switch):
+            return max(_total(amount, case.body) for case in statement.cases)
+        return amount(statement)
+
+    return sum(map(total, block))
+
+
+def _cycles_of_waiting(statement: language.Statement) -> float:
+    """About half of each wait overlaps with others."""
+    if isinstance(statement, Compute):
+        return _CYCLES_OF_A_SHUFFLE / 2 * (statement.operation == "shuffle")
+    return _CYCLES_OF_AN_EXCHANGE / 2 * isinstance(statement, language.Barrier)
+
+
+def _bytes_moved_by(statement: language.Statement, team_size: int) -> float:
+    """The cache merges the loads of threads that are not side by side, but not their stores."""
+    if not isinstance(statement, Load | Store) or not statement.offset.terms:
+        return 0
+    memory, size = statement.memory, statement.memory.dtype.itemsize
+    if memory.space in (Space.LOCAL, Space.SHARED):
+        return 0 if memory.space is Space.SHARED or stays_in_registers(memory) else size
+    elements = math.prod(x.bound for x in statement.offset.indices if x.dtype == language.LANE)
+    threads_per_element = max(team_size / elements, 1)
+    if isinstance(statement, Load):
+        return 0 if memory.bytes <= _BYTES_OF_THE_L1_CACHE else size / threads_per_element
+    spacing = min(abs(stride) for _, stride in statement.offset.terms)
+    return min(size * spacing, BYTES_OF_A_SECTOR) / threads_per_element

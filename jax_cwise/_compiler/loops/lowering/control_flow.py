@@ -1,0 +1,189 @@
+"""Walks a nest for one row, and writes its loops, its branches and the rule of each node."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jax_cwise._compiler.ir import faults
+from jax_cwise._compiler.ir.graph import Node, Value
+from jax_cwise._compiler.ir.refusal import Refusal
+from jax_cwise._compiler.kernel import language
+from jax_cwise._compiler.kernel.language import BOOL, POSITION, Scalar, Space
+from jax_cwise._compiler.loops.lowering import arrays, rules, team_rules
+from jax_cwise._compiler.loops.lowering.arrays import InMemory, InRegisters, RowArray
+from jax_cwise._compiler.loops.lowering.signature import Signature
+from jax_cwise._compiler.loops.lowering.thread import Thread
+from jax_cwise._compiler.loops.nest import labels
+from jax_cwise._compiler.loops.nest.structure import Carry, Cond, Equation, Loop
+from jax_cwise._core import dtypes
+
+
+def lower_loop(thread: Thread, loop: Loop, signature: Signature) -> None:
+    if signature.failures:
+        thread.has_failed, thread.time_spent = (
+            thread.copy(InMemory.full((), thread.literal(0, dtype))) for dtype in (BOOL, POSITION)
+        )
+    lowering = _RowLowering(thread, dict(signature.reads), dict(signature.writes))
+    lowering.lower([loop])
+    if thread.rows.team_size > 1:  # A result may overwrite what another thread is still reading.
+        thread.add(language.Barrier())
+    for value, target in signature.writes.items():
+        thread.write(target, lowering.shares[value])
+    if signature.failures and thread.has_failed:
+        thread.write(signature.failures, thread.has_failed)
+
+
+@dataclasses.dataclass
+class _RowLowering:
+    thread: Thread
+    shares: dict[Value, RowArray]
+    destinations: dict[Value, InMemory]  # For the streams that are written straight to a result.
+
+    def lower(self, equations: Iterable[Equation]) -> None:
+        for equation in equations:
+            if isinstance(equation, Loop):
+                self._lower_loop(equation)
+            elif isinstance(equation, Cond):
+                self._lower_cond(equation)
+            else:
+                self._lower_node(equation)
+
+    def _lower_node(self, node: Node) -> None:
+        thread, terms = self.thread, labels.linearity_of(node).terms
+        is_shared_out = node.name in team_rules.RULES and thread.rows.has_a_distributed_array(node)
+        try:
+            operands = [
+                self._as_a_term_of(node.outputs[0], x) if i in terms else self.shares[x]
+                for i, x in enumerate(node.inputs)
+            ]
+            rule = (team_rules if is_shared_out else rules).RULES[node.name]
+            results = rule(thread, node, *operands)
+        except Refusal as refusal:
+            raise dataclasses.replace(refusal, node=node) from None
+        self._define(node.outputs, results if isinstance(results, list) else [results])
+
+    def _lower_loop(self, loop: Loop) -> None:
+        thread = self.thread
+        in_place = [x for x in loop.carries if self._is_in_place(x.first)]
+        carried = [x for x in loop.carries if x not in in_place]
+        firsts = self._scalars(self._as_a_term_of(x.current, x.first) for x in carried)
+        currents, lasts = ([self._new_share(x.current) for x in carried] for _ in range(2))
+        for carry in in_place:
+            self._define([carry.current, carry.last], [self.shares[carry.first]] * 2)
+        self._define((x.current for x in carried), currents)
+        sources = [thread.in_memory(self.shares[x.whole]) for x in loop.reads]
+        targets = [self._destination_of(x.whole) for x in loop.writes]
+
+        counter = Scalar(POSITION, bound=loop.length or 0)
+        with thread.block(is_a_loop=True, arguments=[counter, *self._scalars(currents)]) as body:
+            active = self._lower_test(loop)
+            self._define((x.item for x in loop.reads), (x.item(counter) for x in sources))
+            items = [target.item(counter) for target in targets]
+            self._forward_inner_streams(loop, items)
+            self.lower(loop.body)
+            for stream, item in zip(loop.writes, items, strict=True):
+                thread.write(item, self.shares[stream.item])
+            nexts = self._scalars(self._next_of(carry, active) for carry in carried)
+
+        states = firsts, self._scalars(currents), nexts, self._scalars(lasts)
+        variables = list(map(language.Variable, *states))
+        reverse = loop.node.eqn.params.get("reverse", False)
+        thread.add(language.Repeat(variables, body, counter if loop.length else None, reverse))
+        self._define((x.last for x in carried), lasts)
+        self._define((x.whole for x in loop.writes), targets)
+
+    def _lower_test(self, loop: Loop) -> InRegisters | None:
+        """Exits a while_loop once the whole row is done. Returns its flags, if it has several."""
+        if loop.predicate is None:
+            return None
+        self.lower(loop.test)
+        thread, active = self.thread, self.thread.in_registers(self.shares[loop.predicate])
+        goes_on = thread.chain("or", active.flat)
+        if thread.has_failed:  # The failed check may be all that would have ended the loop.
+            is_sound = thread.apply("not", thread.read(thread.has_failed, ()))
+            goes_on = thread.apply("and", goes_on, is_sound)
+        thread.add(language.ExitUnless(goes_on))
+        return active if active.size > 1 else None
+
+    def _next_of(self, carry: Carry, active: InRegisters | None) -> RowArray:
+        new, old = self._as_a_term_of(carry.current, carry.next), self.shares[carry.current]
+        if active is None:
+            return new
+        flags = active.reshape(active.shape + (1,) * (len(new.shape) - active.ndim))
+        where = functools.partial(self.thread.apply, "where")
+        return self.thread.elementwise(where, flags, new, old)
+
+    def _destination_of(self, stream: Value) -> InMemory:
+        shape, dtype = self.thread.rows.shape_in_a_row(stream), self.thread.rows.dtype_of(stream)
+        return self.destinations.get(stream) or self.thread.allocate(shape, dtype)
+
+    def _forward_inner_streams(self, loop: Loop, items: Sequence[InMemory]) -> None:
+        """Lets an inner scan write straight to the outer scan's item, if nothing else reads it."""
+        read = [x for equation in loop.equations for x in equation.inputs]
+        uses = collections.Counter([*read, *loop.inner_results])
+        transposes = {
+            x.outputs[0]: x for x in loop.body if isinstance(x, Node) and x.name == "transpose"
+        }
+        for (_, value), target in zip(loop.writes, items, strict=True):
+            while uses[value] == 1 and value in transposes:
+                inverse = np.argsort(transposes[value].eqn.params["permutation"]).tolist()
+                target = target.view(inverse, tuple(target.shape[i] for i in inverse))
+                value = transposes[value].inputs[0]
+            if uses[value] == 1:
+                self.destinations[value] = target
+
+    def _lower_cond(self, cond: Cond) -> None:
+        cases, returned = [], list(cond.outputs)
+        for equations, results in cond.branches:
+            with self.thread.block(is_a_loop=False) as body:
+                self.lower(equations)
+                result_of = dict(zip(cond.outputs, results, strict=True))
+                for output in [x for x in returned if self._is_in_place(result_of[x])]:
+                    self._define([output], [self.shares[result_of[output]]])
+                    returned.remove(output)
+                scalars = self._scalars(self._as_a_term_of(x, result_of[x]) for x in returned)
+                cases.append(language.Case(body, scalars))
+        shares = list(map(self._new_share, returned))
+        number = self.thread.scalar_in(self.shares[cond.predicate])
+        self.thread.add(language.Switch(self._scalars(shares), number, cases))
+        self._define(returned, shares)
+
+    def _as_a_term_of(self, total: Value, term: Value) -> RowArray:
+        """Returns the term's share, ready to be added to a partial sum if the total is one.
+
+        It gets the total's precision. If it lacks an axis of the sum, only the first row adds it.
+        """
+        thread, rows, share = self.thread, self.thread.rows, self.shares[term]
+        if total in rows.dtypes_of_parts:
+            real = dtypes.wide_real(rows.dtype_of(total))
+            is_complex = arrays.dtype_in(share).kind == "c"
+            dtype = np.promote_types(real, np.complex64) if is_complex else real
+            if dtype != arrays.dtype_in(share):
+                share = thread.elementwise(lambda x: thread.convert(x, dtype), share)
+        if lacking := [x for x in rows.summed_axes(total) if x not in rows.varying_axes(term)]:
+            is_first = [thread.is_below(thread.global_position_on(x), 1) for x in lacking]
+            zero = thread.literal(0, arrays.dtype_in(share))
+            share = thread.elementwise(lambda x: thread.where(is_first, x, zero), share)
+        return share
+
+    def _define(self, values: Iterable[Value], shares: Iterable[RowArray]) -> None:
+        for value, share in zip(values, shares, strict=True):
+            expected = self.thread.rows.shape_in_a_row(value), self.thread.rows.dtype_of(value)
+            is_right = (share.shape, arrays.dtype_in(share)) == expected
+            faults.require(is_right, "a row's share of a value has its shape and dtype")
+            self.shares[value] = share
+
+    def _is_in_place(self, value: Value) -> bool:
+        return arrays.space_of(self.shares[value]) is Space.IN_PLACE
+
+    def _new_share(self, value: Value) -> RowArray:
+        rows = self.thread.rows
+        self.thread.reserve(count := rows.size_in_a_thread(value))
+        scalars = (Scalar(rows.dtype_of(value)) for _ in range(count))
+        return self.thread.from_my_elements(rows.shape_in_a_row(value), scalars)
+
+    def _scalars(self, shares: Iterable[RowArray]) -> list[Scalar]:
+        return [x for share in shares for x in self.thread.my_elements(share)]

@@ -1,0 +1,44 @@
+"""The primitives by which a row votes, fails a check, or spends its time. See `loops/stopping`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.primitives import fail_if_p, own_vote_p, spend_time_p
+from jax_cwise._compiler.kernel.language import BOOL, POSITION, Scalar
+from jax_cwise._compiler.loops.lowering.arrays import InMemory, RowArray
+from jax_cwise._compiler.loops.lowering.thread import Thread
+
+_TIME_LIMIT = 2**30  # In the units of `Thread.time_spent`.
+
+
+def _any_of(thread: Thread, flags: RowArray) -> Scalar:
+    return thread.chain("or", (thread.convert(x, BOOL) for x in thread.in_registers(flags).flat))
+
+
+def _vote(thread: Thread, _: Node, flags: RowArray) -> RowArray:
+    return thread.from_my_elements((), [_any_of(thread, flags)])
+
+
+def _fail_if(thread: Thread, _: Node, flags: RowArray) -> list[RowArray]:
+    assert thread.has_failed is not None
+    true = InMemory.full((), thread.literal(True, BOOL))
+    thread.write(thread.has_failed, true, [_any_of(thread, flags)])
+    return []
+
+
+def _spend_time(thread: Thread, node: Node) -> list[RowArray]:
+    assert thread.time_spent is not None
+    share = thread.literal(math.ceil(node.eqn.params["share"] * _TIME_LIMIT), POSITION)
+    spent = thread.apply("add", thread.read(thread.time_spent, ()), share)
+    thread.write(thread.time_spent, InMemory.full((), spent))
+    is_late = thread.apply("gt", spent, thread.literal(_TIME_LIMIT, POSITION), dtype=BOOL)
+    return _fail_if(thread, node, InMemory.full((), is_late))
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    own_vote_p.name: _vote,
+    fail_if_p.name: _fail_if,
+    spend_time_p.name: _spend_time,
+}

@@ -1,0 +1,8 @@
+"""The *nest*: a loop with everything inside it, as one tree of equations.
+
+`structure` defines it, `expand` makes it from a node, and `printer` shows it. A primitive is
+supported if `labels` says what it does to axes, or if it has one of the `definitions`. `windows`
+describes gathers and scatters, and `libraries` what is known of Equinox, Diffrax and `jax.random`.
+
+`dead_code` simplifies a nest. `overwrites` and `regions` prepare the graph that holds the loops.
+"""

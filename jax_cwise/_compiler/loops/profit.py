@@ -1,0 +1,71 @@
+"""Estimates a loop's time under XLA, and so whether its kernel pays."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.kernel.target import Target
+from jax_cwise._compiler.loops.nest import labels
+from jax_cwise._compiler.loops.nest.structure import Cond, Equation, Loop
+from jax_cwise._compiler.loops.rows import estimates
+from jax_cwise._compiler.loops.rows.layout import Rows
+
+
+def pays(loop: Loop, rows: Rows, microseconds: float, target: Target) -> bool:
+    """Returns whether a kernel of this duration, with XLA's sums of its parts, beats XLA."""
+    ours = microseconds + sum(x in rows.summed for x in loop.outputs) * target.xla_launch
+    counts = ((rows.shard_counts.get(y, 1) for y in rows.varying_axes(x)) for x in loop.outputs)
+    return ours * target.least_gain <= _time_of_xla(loop, max(map(math.prod, counts)), target)
+
+
+def launches_of_xla(equation: Equation) -> int:
+    """A step takes one launch for its counter, one for its state, and one for each sum or draw."""
+    if isinstance(equation, Node):
+        return int(equation.name in labels.SUMS or equation.name in labels.HASHES)
+    if isinstance(equation, Cond):
+        return 2 + min(sum(map(launches_of_xla, x.equations)) for x in equation.branches)
+    steps, unroll = estimates.iterations_of(equation), equation.node.eqn.params.get("unroll", 1)
+    rounds = math.ceil(steps / unroll) if unroll else 1
+    return (2 * rounds if rounds > 1 else 1) + steps * sum(map(launches_of_xla, equation.equations))
+
+
+def time_of_work(equations: Sequence[Equation], target: Target, shards: int = 1) -> float:
+    """Returns the time of the arithmetic alone, with a thread for each element of each result."""
+
+    def time(node: Node) -> float:
+        threads = next((x.aval.size for x in node.outputs + node.inputs), 1) // shards
+        return target.time_of_instructions(estimates.instructions_per_element(node), threads)
+
+    return _over_a_whole_run(time, equations, of_branches=max)
+
+
+def _time_of_xla(loop: Loop, shards: int, target: Target) -> float:
+    """Returns a lower bound, which counts the arithmetic of sums as free."""
+    in_memory = *loop.constants, *(x.current for x in loop.carries), *(x.item for x in loop.reads)
+    largest = max((x.bytes for x in in_memory), default=0)
+
+    def read_by_a_sum(node: Node) -> float:
+        """An operand that is larger than any array of the loop's is likely computed on the fly."""
+        return sum(min(x.bytes, largest) for x in set(node.inputs) if node.name in labels.SUMS)
+
+    state = sum(2 * x.current.bytes for x in estimates.rewritten_carries(loop))
+    moved = estimates.iterations_of(loop) * state + _over_a_whole_run(read_by_a_sum, [loop], min)
+    moved += sum(x.whole.bytes for x in (*loop.reads, *loop.writes))
+    work = max(moved / target.bytes_per_microsecond / shards, time_of_work([loop], target, shards))
+    launches = launches_of_xla(loop)
+    return max(launches * target.xla_launch_in_a_loop, launches * target.xla_launch + work)
+
+
+def _over_a_whole_run(
+    amount: Callable[[Node], float],
+    equations: Sequence[Equation],
+    of_branches: Callable[[Iterable[float]], float],
+) -> float:
+    def total(equation: Equation) -> float:
+        if isinstance(equation, Loop):
+            return estimates.iterations_of(equation) * sum(map(total, equation.equations))
+        if isinstance(equation, Cond):
+            return of_branches(sum(map(total, x.equations)) for x in equation.branches)
+        return amount(equation)
+
+    return sum(map(total, equations))

@@ -1,0 +1,71 @@
+"""Chooses the row axes among the independent ones, and the size of a team, by estimated time.
+
+A long independent axis is always a row axis. A short one may be better left inside a row.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+from jax_cwise._compiler.ir.graph import Value
+from jax_cwise._compiler.kernel.target import Target
+from jax_cwise._compiler.loops.nest.structure import Loop
+from jax_cwise._compiler.loops.rows import estimates
+from jax_cwise._compiler.loops.rows.axes import LoopAxes
+from jax_cwise._compiler.loops.rows.layout import Axis, Rows
+
+SHORT_SUM = 32
+_MOST_IN_A_THREAD, _MOST_IN_A_TEAM = 64, 1024
+_MUCH_QUICKER = 0.75
+_MOST_TEAMS_TO_TRY = 3
+
+
+def choose_rows(axes: LoopAxes, flags: Iterable[Value], target: Target) -> Rows:
+    """The axes of the `flags`, with which rows vote, are row axes if they can be."""
+    loop, chosen = axes.loop, set(axes.independent)
+    voting = {axis for x in flags for axis in axes.of_values.get(x, ())}
+    optional = sorted(chosen - voting, key=lambda axis: (axis.size, axis.number))
+    rows = axes.rows_along(chosen)
+
+    def is_much_quicker(fewer: Rows, team_sizes: Iterable[int]) -> bool:
+        new, old = (
+            min(estimates.time_of(loop, _with_teams(x, n), target) for n in team_sizes)
+            for x in (fewer, rows)
+        )
+        return new < _MUCH_QUICKER * old
+
+    def short_axes(most: int) -> Iterable[Axis]:
+        return (axis for axis in optional if axis in chosen and axis.size <= most)
+
+    # A thread with little else to do takes a short sum itself, which leaves XLA nothing to add.
+    if short_sums := axes.summed.keys() & short_axes(SHORT_SUM):
+        fewer = axes.rows_along(chosen - short_sums)
+        if target.time_of_instructions(estimates.code_size(loop, fewer), 1) < target.xla_launch:
+            rows, chosen = fewer, chosen - short_sums
+
+    # Rows along a short axis all repeat the work that lacks it, which a busy device cannot hide.
+    for axis in short_axes(_MOST_IN_A_THREAD):
+        if target.time_of_instructions(1, rows.count) <= target.time_of_instructions(1, 1):
+            break
+        fewer = axes.rows_along(chosen - {axis})
+        fits = estimates.code_size(loop, fewer) <= target.most_instructions / 2
+        if fits and is_much_quicker(fewer, [1]):
+            rows, chosen = fewer, chosen - {axis}
+
+    # A network's last hidden layer is only summed, so each of its units could pass for a row.
+    for axis in short_axes(_MOST_IN_A_TEAM):
+        if axis in axes.summed and axes.summed[axis].name == "dot_general":
+            fewer = axes.rows_along(chosen - {axis})
+            if is_much_quicker(fewer, target.team_sizes):
+                rows, chosen = fewer, chosen - {axis}
+    return rows
+
+
+def teams_to_try(loop: Loop, rows: Rows, most_instructions: int, target: Target) -> list[Rows]:
+    """Returns the quickest first. The others are for when its program turns out to be too large."""
+    options = (_with_teams(rows, size) for size in target.team_sizes)
+    fitting = [x for x in options if estimates.code_size(loop, x) <= most_instructions]
+    return sorted(fitting, key=lambda x: estimates.time_of(loop, x, target))[:_MOST_TEAMS_TO_TRY]
+
+
+def _with_teams(rows: Rows, size: int) -> Rows:
+    return dataclasses.replace(rows, team_size=size)
