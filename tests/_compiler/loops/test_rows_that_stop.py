@@ -122,11 +122,38 @@ def below_a_falling_limit(x):
     return x, limit
 
 
-def beside_a_flag_that_never_turns_off(x):
+def with_a_guard_that_lasts_longer(x):
     def step(state):
-        return jnp.where(state[1], state[0] - 4, state[0]), state[1]
+        x, active = state
+        return jnp.where(active, x - 4, x), active & (x - 4 > 10)
 
     return lax.while_loop(lambda state: (state[0] > 50).any(), step, (x, x > 50))[0]
+
+
+def with_several_flags_in_a_row(x):
+    """The guard follows the vote while a row's flags are all equal, and outlasts it otherwise."""
+
+    def step(state):
+        x, active = state
+        differ = active.any(1, keepdims=True) & ~active.all(1, keepdims=True)
+        is_kept = differ & (x > -50)
+        return jnp.where(active, x - 4, x), (active & (x - 4 > 50)) | is_kept
+
+    x = jnp.stack([x, x // 2], 1)
+    return lax.while_loop(lambda state: (state[0] > 50).any(), step, (x, x > 50))[0]
+
+
+def with_limits_along_two_axes(x):
+    """The test and the mask compare with the same numbers, but not at the same positions."""
+    by_row, by_column = (jnp.broadcast_to(y, (ROWS, ROWS)) for y in (x[:, None], x))
+
+    def step(state):
+        return jnp.where(state[0] > by_column, state[0] - 1, state[0]), state[1] + 1
+
+    def goes_on(state):
+        return (state[0] > by_row).any() & (state[1] < 99)
+
+    return lax.while_loop(goes_on, step, (jnp.full((ROWS, ROWS), 70), 0))[0]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +161,9 @@ def beside_a_flag_that_never_turns_off(x):
     [
         pytest.param(after_a_pause, id="the guard turns on again"),
         pytest.param(below_a_falling_limit, id="the test turns true again"),
-        pytest.param(beside_a_flag_that_never_turns_off, id="the guard ignores the test"),
+        pytest.param(with_a_guard_that_lasts_longer, id="the guard ignores the test"),
+        pytest.param(with_several_flags_in_a_row, id="a row's flags differ"),
+        pytest.param(with_limits_along_two_axes, id="equal arrays along different axes"),
         pytest.param(
             while_any(masked, lambda x, n: (x > 1).any() | (n < 130), lambda *both: both),
             id="the loop outlasts the vote",
@@ -169,7 +198,7 @@ def test_carried_flags_must_start_as_the_vote_does():
         return lax.while_loop(lambda state: (state[0] > 50).any(), step, (x, active(x)))[0]
 
     check(lambda x: f(x, lambda x: x > 50), STARTS)
-    check(lambda x: f(x, lambda x: x > 0), STARTS, rows=[()])
+    check(lambda x: f(x, lambda x: x > 0), STARTS // 2, rows=[()])  # No row votes for a step.
 
 
 def trajectory(x, kind="lax", wrote=lambda x: x):
