@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24...4.1)
 project(jax_cwise LANGUAGES NONE)
 
 set(JAX_CWISE_CUDA wheels CACHE STRING "The CUDA toolkit: wheels, system or none")
-if(NOT JAX_CWISE_CUDA MATCHES "^(wheels|system)$")  # With none, CMake does not run.
+if(NOT JAX_CWISE_CUDA MATCHES "^(wheels|system|none)$")
   message(FATAL_ERROR "JAX_CWISE_CUDA must be wheels, system or none; got '${JAX_CWISE_CUDA}'")
 endif()
 
@@ -28,7 +28,19 @@ endfunction()
 find_python_package(jaxlib jaxlib)
 find_python_package(nanobind_ROOT nanobind)
 find_package(nanobind CONFIG REQUIRED)
-if(JAX_CWISE_CUDA STREQUAL wheels)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/*.cc)
+  nanobind_add_module(_cpu STABLE_ABI NOMINSIZE ${sources})
+  target_include_directories(_cpu PRIVATE kernels)
+  target_include_directories(_cpu SYSTEM PRIVATE ${jaxlib}/include)
+  target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})
+  install(TARGETS _cpu LIBRARY DESTINATION jax_cwise)
+endif()
+
+if(JAX_CWISE_CUDA STREQUAL none)
+  return()
+elseif(JAX_CWISE_CUDA STREQUAL wheels)
   find_python_package(toolkit nvidia.cu13)
   set(CMAKE_CUDA_COMPILER ${toolkit}/bin/nvcc)
   set(CMAKE_CUDA_FLAGS_INIT -L${toolkit}/lib)  # nvcc looks in lib64.

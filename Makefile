@@ -24,7 +24,7 @@ DEMO_INSTALL = $(if $(CUDA),CUDAARCHS='$(CARDS)',JAX_CWISE_CUDA=none) $(DEMO_VEN
 # Without a GPU the tests run no machine code, so one architecture will do.
 TEST_INSTALL = $(if $(CUDA),,CUDAARCHS=$${CUDAARCHS:-90} )$(BIN)/pip install
 
-.PHONY: demo test test-all lint docs benchmark benchmark-loops benchmark-programs
+.PHONY: demo test test-all lint docs benchmark benchmark-cpu benchmark-loops benchmark-programs
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python examples/demo.py
@@ -52,6 +52,9 @@ benchmark-programs: $(VENV)/installed
 
 benchmark-loops: $(VENV)/installed
 	$(BIN)/python benchmarks/loops.py $(BENCHMARK_ARGS)
+
+benchmark-cpu: $(VENV)/installed
+	$(BIN)/python benchmarks/on_a_cpu.py $(BENCHMARK_ARGS)
 
 benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(BENCHMARK_ARGS)

@@ -37,6 +37,7 @@ nav:
       - api.md
       - fuse.md
       - loops.md
+      - cpu.md
       - leaves.md
       - sharding.md
       - performance.md

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cwise._compiler.cuda import nvrtc
+from jax_cwise._compiler.llvm import compiler
 
 Step = Callable[..., Any]
 Timer = Callable[[], float]  # Runs once, and returns microseconds per step.
@@ -97,6 +98,7 @@ def first_call(jitted: Any, inputs: Sequence[Any]) -> tuple[float, Any]:
     """The seconds that tracing and compiling take with nothing cached, and the program."""
     jax.clear_caches()
     nvrtc.compile_source.cache_clear()
+    compiler.compile_source.cache_clear()
     start = time.perf_counter()
     compiled = jitted.lower(*inputs).compile()
     return time.perf_counter() - start, compiled

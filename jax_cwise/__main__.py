@@ -23,6 +23,7 @@ CHECKS: dict[str, tuple[Callable[[jax.Array], Any], Any]] = {
         lambda x: cwise.fuse(lambda rows: [r / r.max() for r in rows])(list(x)),
         X / X[:, -1:],
     ),
+    "a loop": (cwise.fuse(lambda x: jax.lax.fori_loop(0, 200, lambda _, y: (x + y) / 2, 0 * x)), X),
 }
 
 

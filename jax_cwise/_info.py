@@ -7,6 +7,7 @@ import platform
 import jax
 
 from jax_cwise._compiler.cuda import nvrtc
+from jax_cwise._compiler.llvm import runtime
 from jax_cwise._core import native
 
 
@@ -49,6 +50,7 @@ def info() -> Info:
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         **_build(),
+        "CPU loops": _loops_on_the_cpu(),
     }
     if not native.capabilities(devices):
         advice = "On a machine with one, install the cuda13 or cuda12 extra."
@@ -56,6 +58,12 @@ def info() -> Info:
     if reason := native.why_unavailable(native.capabilities(devices)):
         return Info("xla", reason, details)
     return Info("cuda", "the kernels suit this GPU and its driver.", details)
+
+
+def _loops_on_the_cpu() -> str:
+    if reason := runtime.why_unavailable():
+        return f"stay with XLA, as {reason}"
+    return f"get kernels for x86-64-v{runtime.level()}"
 
 
 def _describe(device: jax.Device) -> str:

@@ -3,6 +3,7 @@ import functools
 import gc
 import importlib.util
 import os
+import platform
 import traceback
 from unittest import mock
 
@@ -96,6 +97,13 @@ def pytest_runtest_setup(item):
     )
     if needs_kernels and not importlib.util.find_spec("jax_cwise._kernels"):
         lacking("the kernels are not compiled")
+    if item.get_closest_marker("llvm"):
+        from jax_cwise._compiler.llvm import runtime
+
+        if jax.default_backend() != "cpu" or platform.machine() != "x86_64":
+            pytest.skip("programs do not run on an x86-64 CPU here")
+        if obstacle := runtime.why_unavailable():
+            lacking(obstacle)
     if compiles and not importlib.util.find_spec("jax_plugins"):
         lacking("JAX's CUDA plugin is not installed")
     if needs_gpu and jax.default_backend() != "gpu":
@@ -237,3 +245,13 @@ def strict_jax(request):
         jax.numpy_rank_promotion("raise"),
     ):
         yield
+
+
+@pytest.fixture(params=[4, 3, 1], ids=["AVX-512", "AVX2", "SSE2"])
+def cpu_level(request, monkeypatch):
+    """Limits the instructions that a CPU's kernels use. A test must make its own `jit`."""
+    from jax_cwise._compiler.llvm import runtime
+
+    if request.param > runtime.level():
+        pytest.skip("this CPU lacks the instructions")
+    monkeypatch.setattr(runtime, "level", lambda: request.param)

@@ -11,6 +11,9 @@ from jax import lax
 
 import jax_cwise as cwise
 from jax_cwise._compiler.cuda.target import Cuda
+from jax_cwise._compiler.frontend.explain import CPU_HEADING
+from jax_cwise._compiler.llvm import runtime
+from jax_cwise._compiler.llvm.target import Cpu
 
 ROWS = 37  # More than a warp, and more than a thread would sum by itself.
 
@@ -26,7 +29,7 @@ def integers(*shape, low=-9, high=10):
 
 def loops_in(report):
     """The rows of each loop that is one kernel."""
-    found = re.findall(r"loop \d+: [^;]*; ([\d x]+) rows?,", report)
+    found = re.findall(r"loop \d+: [^;]*; ([\d x]+) rows?,", report.partition(CPU_HEADING)[0])
     return [tuple(map(int, rows.split(" x "))) for rows in found]
 
 
@@ -61,8 +64,12 @@ def assert_each_row_agrees(actual, expected, tolerance=2e-5, row_axes=1):
             assert_agree(a[row], b[row], tolerance)
 
 
+def runs_on_the_cpu():
+    return jax.default_backend() == "cpu" and runtime.why_unavailable() is None
+
+
 def check(f, *args, rows=((ROWS,),), tolerance=2e-5):
-    """The values are `jax.jit`'s, and the kernels have these rows. Gives the report."""
+    """The values are `jax.jit`'s, on both targets, and a GPU's kernels have these rows."""
     report = cwise.jit(f).explain(*args)
     found = loops_in(report)
     # Some short axis of a row may happen to be independent too.
@@ -70,7 +77,10 @@ def check(f, *args, rows=((ROWS,),), tolerance=2e-5):
         report
     )
     assert len(found) == len(rows), report
-    assert_agree(cwise.jit(f)(*args), jax.jit(f)(*args), tolerance)
+    expected = jax.jit(f)(*args)
+    assert_agree(cwise.jit(f)(*args), expected, tolerance)
+    if runs_on_the_cpu():
+        assert_agree(cwise.jit(f, implementation="llvm")(*args), expected, tolerance)
     return report
 
 
@@ -85,5 +95,8 @@ def at_each_step(*functions):
 
 @contextlib.contextmanager
 def teams_of(size):
-    with mock.patch.object(Cuda, "team_sizes", (size,)):
+    with (
+        mock.patch.object(Cuda, "team_sizes", (size,)),
+        mock.patch.object(Cpu, "team_sizes", (min(size, Cpu.shuffle_width),)),
+    ):
         yield

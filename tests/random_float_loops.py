@@ -16,6 +16,7 @@ from loop_helpers import assert_each_row_agrees, loops_in, teams_of
 
 import jax_cwise as cwise
 from jax_cwise._compiler.cuda.target import Cuda
+from jax_cwise._compiler.llvm.target import Cpu
 
 MOST_STEPS = 3000
 # How a row's state of a few numbers gives the one that its loop tests.
@@ -57,6 +58,7 @@ class RandomFloatLoop:
     def setting(self):
         with (
             mock.patch.object(Cuda, "least_gain", 0),
+            mock.patch.object(Cpu, "least_gain", 0),
             teams_of(self.teams),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),

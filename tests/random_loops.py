@@ -19,6 +19,7 @@ from loop_helpers import assert_agree
 import jax_cwise as cwise
 from jax_cwise._compiler.cuda import prefetch
 from jax_cwise._compiler.cuda.target import Cuda
+from jax_cwise._compiler.llvm.target import Cpu
 from jax_cwise._compiler.loops.boundary import epilogue
 
 MANY, OTHER = 35, 33
@@ -217,6 +218,7 @@ class RandomLoop:
             mock.patch.object(epilogue, "_LEAST_ELEMENTS", 0),
             mock.patch.object(prefetch, "_BYTES_OF_THE_L2_CACHE", 0),
             mock.patch.object(Cuda, "team_sizes", self.teams),
+            mock.patch.multiple(Cpu, least_gain=0, team_sizes=[*{min(x, 16) for x in self.teams}]),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
             warnings.catch_warnings(),

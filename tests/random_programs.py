@@ -161,10 +161,11 @@ def main(kind, description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--first", type=int, default=0, help="the number of the first program")
     parser.add_argument("--seconds", type=float, default=3600)
+    parser.add_argument("--cpu", action="store_true", help="test the CPU's kernels for loops")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     deadline, failures = time.monotonic() + options.seconds, 0
-    with emulator.cpu_as_gpu():
+    with contextlib.nullcontext() if options.cpu else emulator.cpu_as_gpu():
         for count in itertools.count(1):
             try:
                 kind(options.first + count - 1).check_values()

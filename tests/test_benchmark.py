@@ -164,3 +164,10 @@ def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standa
         program = build(True)
         state, _ = jax.eval_shape(program.make_step(lambda f: f), program.state, program.batch)
         assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, program.state), name
+
+
+@pytest.mark.llvm
+def test_programs_on_a_cpu_are_checked_and_reported():
+    command = [sys.executable, PROGRAM.with_name("on_a_cpu.py"), "hidden", "--tiny", "--seconds=0"]
+    *_, row = subprocess.check_output(command, text=True).splitlines()
+    assert row.startswith("| `hidden-states` |") and row.count("|") == 8

@@ -14,13 +14,15 @@ from programs.parts import Function
 class Variant(NamedTuple):
     """How large a program is, and how its loops are written."""
 
-    is_tiny: bool = False  # That suits a CPU.
+    is_tiny: bool = False  # For the tests.
     times_the_rows: int = 1
     times_the_steps: int = 1
     unroll: int = 1
     is_associative: bool = False
+    is_for_a_cpu: bool = False
 
     def rows(self, usual: int) -> int:
+        usual = max(usual // 8, 16) if self.is_for_a_cpu else usual
         return (4 if self.is_tiny else usual) * self.times_the_rows
 
     def steps(self, usual: int) -> int:

@@ -10,14 +10,14 @@ from jax import Array
 from jax_cwise._core import dtypes
 
 Implementation = Literal["cuda", "xla"] | None
+FusedImplementation = Implementation | Literal["llvm"]  # Only loops have kernels on a CPU.
 ARRAY_LIKE = (Array, np.ndarray, np.generic, int, float, complex)
 
 
-def check_implementation(function: str, implementation: Implementation) -> None:
-    if implementation not in (None, "cuda", "xla"):
-        raise ValueError(
-            f"{function}: implementation must be None, 'cuda' or 'xla'; got {implementation!r}"
-        )
+def check_implementation(function: str, implementation: object, has_llvm: bool = False) -> None:
+    if implementation not in (None, "cuda", "xla") and not (has_llvm and implementation == "llvm"):
+        choices = "None, 'cuda', 'llvm' or 'xla'" if has_llvm else "None, 'cuda' or 'xla'"
+        raise ValueError(f"{function}: implementation must be {choices}; got {implementation!r}")
 
 
 def reused_position(function: str, reuse: str | None, **positions: int) -> int | None:

@@ -53,7 +53,7 @@ def optional(feature: str) -> Iterator[None]:
         warnings.warn(message, stacklevel=1)
 
 
-def why_xla_refuses(handler: Any) -> str | None:
+def why_xla_refuses(handler: Any, name: str = "jax_cwise_probe") -> str | None:
     """XLA's objection to an FFI handler, such as its age. No header says what it still takes.
 
     The public function only queues a handler, which then fails while a backend starts. This
@@ -62,7 +62,7 @@ def why_xla_refuses(handler: Any) -> str | None:
     with optional("ask XLA whether it takes its kernels"):
         register = private("jax._src.lib", "_jax").register_custom_call_target
         try:
-            register("jax_cwise_probe", handler, "Host", api_version=1)
+            register(name, handler, "Host", api_version=1)
         except jax.errors.JaxRuntimeError as error:
             return str(error)
     return None

@@ -64,7 +64,7 @@ def test_loops_are_planned_without_leaves(monkeypatch):
     assert "kernel 1: 20 leaves" in cwise.jit(f).explain(*arguments)
     monkeypatch.setattr(Cuda, "fuses_leaves", False)
     report = check(f, *arguments)
-    assert "kernel 1" not in report and "as it is outside any loop" in report
+    assert "kernel 1" not in report and "not fused" not in report
 
 
 @pytest.mark.kernels

@@ -208,7 +208,7 @@ def test_python_plans_with_the_sizes_that_the_kernels_have():
 @pytest.mark.kernels
 def test_the_command_reports_and_checks():
     run = python("-m", "jax_cwise")
-    assert run.returncode == 0 and run.stdout.endswith("self-check: 5 of 5 passed\n")
+    assert run.returncode == 0 and run.stdout.endswith("self-check: 6 of 6 passed\n")
     labels = [line.split()[0] for line in run.stdout.splitlines()]
     assert {"jax", "devices", "kernels", "FFI", "NVRTC", "implementation"} <= set(labels)
 

@@ -22,6 +22,7 @@ import jax
 
 from emulator import build
 from jax_cwise._compiler.cuda import nvrtc
+from jax_cwise._compiler.frontend import cpu
 from jax_cwise._core import native, routes
 
 # What the lowering is told of the CPU. No real card has this capability.
@@ -69,6 +70,7 @@ def cpu_as_gpu(cache_key="emulated"):
             "capabilities",
             lambda ctx: CAPABILITIES if is_for_cpu(ctx) else capabilities(ctx),
         ),
+        mock.patch.object(cpu, "has_loops", lambda _: False),  # The CPU's own target stays out.
         mock.patch.object(nvrtc, "compile_source", compile_for_either),
     ):
         yield

@@ -1,13 +1,12 @@
 """How long a loop's kernel takes on an H100, in microseconds."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from jax_cwise._compiler.kernel import language, liveness, operations
 from jax_cwise._compiler.kernel.language import Block, Compute, Load, Memory, Program, Space, Store
-from jax_cwise._compiler.kernel.target import ASSUMED_ITERATIONS, Workload
+from jax_cwise._compiler.kernel.target import Workload, total_of
 from jax_cwise._core import cost
 
 WARP = 32
@@ -68,10 +67,10 @@ def time_before_lowering(work: Workload, rows: int, team_size: int, spills: bool
 def time_after_lowering(program: Program) -> float:
     threads, body = program.threads, program.body
     pressure = max(registers_for(body) / REGISTERS, 1)
-    time = time_of_instructions(_total(size_of, body), threads)
+    time = time_of_instructions(total_of(size_of, body), threads)
     time *= min(pressure**2, _SLOWDOWN_BY_SPILLS)
-    time += _total(_cycles_of_waiting, body) * _waves(threads) / _CYCLES_PER_MICROSECOND
-    moved = _total(lambda x: _bytes_moved_by(x, program.team_size), body) * threads
+    time += total_of(_cycles_of_waiting, body) * _waves(threads) / _CYCLES_PER_MICROSECOND
+    moved = total_of(lambda x: _bytes_moved_by(x, program.team_size), body) * threads
     return cost.OUR_LAUNCH + max(time, moved / cost.BYTES_PER_MICROSECOND)
 
 
@@ -86,20 +85,6 @@ def transactions_for(memory: Memory, offsets: np.ndarray) -> float:
 def _waves(threads: int) -> float:
     """Returns how many turns the threads take on the GPU. Only those of one turn hide a wait."""
     return max(threads / _RESIDENT_THREADS, 1)
-
-
-def _total(amount: Callable[[language.Statement], float], block: Block) -> float:
-    """Sums an amount over the statements that a thread runs, by each switch's costliest case."""
-
-    def total(statement: language.Statement) -> float:
-        if isinstance(statement, language.Repeat):
-            iterations = statement.counter.bound if statement.counter else ASSUMED_ITERATIONS
-            return iterations * _total(amount, statement.body)
-        if isinstance(statement, language.Switch):
-            return max(_total(amount, case.body) for case in statement.cases)
-        return amount(statement)
-
-    return sum(map(total, block))
 
 
 def _cycles_of_waiting(statement: language.Statement) -> float:

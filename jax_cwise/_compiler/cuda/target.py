@@ -62,6 +62,9 @@ class Cuda(Target):
     registers_for = staticmethod(prices.registers_for)
     launch = staticmethod(launch.call)
 
+    def time_of_xlas_sum(self, terms: int) -> float:
+        return 0  # Its launch or its memory traffic takes longer.
+
     def compiling(
         self, ctx: mlir.LoweringRuleContext, sources: Iterable[str]
     ) -> contextlib.AbstractContextManager[Any]:

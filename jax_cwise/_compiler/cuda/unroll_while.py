@@ -4,18 +4,15 @@ Such are the stages of a Runge-Kutta step. In each copy of the body the index is
 array is plain registers.
 """
 
-from collections.abc import Iterator, Mapping
-
 from jax_cwise._compiler.cuda import prices
-from jax_cwise._compiler.kernel import language
-from jax_cwise._compiler.kernel.language import Block, Compute, Program, Repeat, Scalar, Statement
+from jax_cwise._compiler.kernel import counters, language
+from jax_cwise._compiler.kernel.language import Block, Compute, Program, Repeat, Statement
 
 _MOST_INSTRUCTIONS = 2500  # In all the copies together.
-Definitions = Mapping[Scalar, Compute]
 
 
 def unroll_while_loops(program: Program) -> Program:
-    definitions = {x.result: x for x in language.walk(program.body) if isinstance(x, Compute)}
+    definitions = counters.definitions_in(program)
 
     def marked(statement: Statement) -> Statement:
         statement = language.map_blocks(statement, lambda block: list(map(marked, block)))
@@ -26,43 +23,15 @@ def unroll_while_loops(program: Program) -> Program:
     return program._replace(body=list(map(marked, program.body)))
 
 
-def _unrolling_of(loop: Repeat, definitions: Definitions) -> language.Unrolling | None:
+def _unrolling_of(loop: Repeat, definitions: counters.Definitions) -> language.Unrolling | None:
     within = list(language.walk(loop.body))
     stores = (x for x in within if isinstance(x, language.Store) and x.offset.terms)
     is_innermost = not any(isinstance(x, Repeat) for x in within)
     if not is_innermost or not any(prices.stays_in_registers(x.memory) for x in stores):
         return None
-    # The last test is left out, so it must do nothing but compute.
-    test = next(x for x in loop.body if not isinstance(x, Compute))
-    if not isinstance(test, language.ExitUnless):
-        return None
     size = sum(map(prices.size_of, within))
-    counters = {x.current: x for x in loop.variables if _counts_up(x, definitions)}
-    for x, limit in _upper_bounds(test.predicate, definitions):
-        if x in counters and 0 < limit * size <= _MOST_INSTRUCTIONS:
-            return language.Unrolling(counters[x], limit)
-    return None
-
-
-def _counts_up(variable: language.Variable, definitions: Definitions) -> bool:
-    """Returns whether the variable goes up by one, from a literal integer that is not negative."""
-    step, start = definitions.get(variable.next), definitions.get(variable.first)
-    if step is None or step.operation != "add" or variable.current.dtype.kind not in "iu":
-        return False
-    old, added = step.operands
-    firsts = start.operands[1:] if start and start.operation == "select_n" else [variable.first]
-    starts_at_a_count = all(x.literal is not None and x.literal >= 0 for x in firsts)
-    return starts_at_a_count and old is variable.current and added.literal == 1
-
-
-def _upper_bounds(predicate: Scalar, definitions: Definitions) -> Iterator[tuple[Scalar, int]]:
-    """Yields the integers that are less than a literal whenever the predicate is true."""
-    match definitions.get(predicate):
-        case Compute(_, "and", both):
-            for x in both:
-                yield from _upper_bounds(x, definitions)
-        case Compute(_, "lt", [x, limit]) if limit.literal is not None and x.dtype.kind in "iu":
-            yield x, int(limit.literal)
+    found = counters.counters_of(loop, definitions)
+    return next((x for x in found if x.limit * size <= _MOST_INSTRUCTIONS), None)
 
 
 def _skipping_zeros(body: Block) -> Block:

@@ -9,7 +9,7 @@ import jax
 
 from jax_cwise._compiler.frontend import calls, changes, explain, nnx, primitive, sharing
 from jax_cwise._core import arguments, compat, frameworks
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.arguments import FusedImplementation
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -36,15 +36,17 @@ class _Decorator(Protocol):
 
 @overload
 def fuse(
-    fn: Callable[P, T], *, reuse: ReusedParameters = (), implementation: Implementation = None
+    fn: Callable[P, T], *, reuse: ReusedParameters = (), implementation: FusedImplementation = None
 ) -> Fused[P, T]: ...
 @overload
-def fuse(*, reuse: ReusedParameters = (), implementation: Implementation = None) -> _Decorator: ...
+def fuse(
+    *, reuse: ReusedParameters = (), implementation: FusedImplementation = None
+) -> _Decorator: ...
 def fuse(
     fn: Callable[..., Any] | None = None,
     *,
     reuse: ReusedParameters = (),
-    implementation: Implementation = None,
+    implementation: FusedImplementation = None,
 ) -> Any:
     """Makes the arithmetic that `fn` repeats for every leaf of a pytree run as one kernel.
 
@@ -62,7 +64,8 @@ def fuse(
       reuse: Names or positions of parameters that are loop carries or donated. A result may then
         take over the buffer of the leaf that it replaces.
       implementation: `"cuda"` for a kernel wherever there is one, and an error where none can run;
-        `"xla"` for no kernels; or None to let the library choose.
+        `"llvm"` for the same on a CPU, where only loops have kernels; `"xla"` for no kernels; or
+        None to let the library choose.
 
     Examples:
       >>> @cwise.fuse(reuse="average")
@@ -73,7 +76,7 @@ def fuse(
       [0.25, 0.25]
       >>> report = track.explain(*trees)  # What becomes a kernel on a GPU.
     """
-    arguments.check_implementation("fuse", implementation)
+    arguments.check_implementation("fuse", implementation, has_llvm=True)
     reuse = tuple(reuse) if isinstance(reuse, Iterable) and not isinstance(reuse, str) else (reuse,)
     if fn is None:
         return functools.partial(fuse, reuse=reuse, implementation=implementation)
@@ -100,7 +103,7 @@ def fuse(
 
 
 def _traced(
-    fn: Callable[..., Any], reuse: tuple[Any, ...], implementation: Implementation
+    fn: Callable[..., Any], reuse: tuple[Any, ...], implementation: FusedImplementation
 ) -> tuple["_Traced", "_Traced"]:
     """Returns the function for calls without NNX objects, and the one for `nnx.call`."""
     reused_in = _reuse_finder(fn, reuse)
@@ -134,7 +137,7 @@ class _Traced:
         fn: Callable[..., Any],
         call: Callable[[Any, Any], Any],
         reused: Callable[[Any, Any], list[Any]],
-        implementation: Implementation,
+        implementation: FusedImplementation,
     ) -> None:
         self._fn, self._call, self._reused, self._implementation = fn, call, reused, implementation
 

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from jax_cwise._compiler.ir.setting import Argument, AutoSharding, Reuse, Setting, is_a_small_table
 from jax_cwise._core import routes, sharding
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.arguments import FusedImplementation
 from jax_cwise._core.custom_call import main_function_of
 from jax_cwise._core.sharding import Aval
 
@@ -26,7 +26,7 @@ def setting(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     reuse: tuple[bool, ...],
-    implementation: Implementation,
+    implementation: FusedImplementation,
 ) -> Setting:
     if len(reuse) != len(operands):  # A transformation has changed what the operands are.
         reuse = (False,) * len(operands)

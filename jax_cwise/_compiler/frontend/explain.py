@@ -11,16 +11,20 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from jax_cwise._compiler.frontend import graphs, wording
+import jax
+
+from jax_cwise._compiler.frontend import cpu, graphs, wording
 from jax_cwise._compiler.ir.graph import Node, Value
 from jax_cwise._compiler.ir.refusal import Refusal
+from jax_cwise._compiler.llvm import runtime
 from jax_cwise._compiler.loops.plan import LoopPlan
 from jax_cwise._compiler.plan import KernelStep, Plan
 from jax_cwise._core import cost
 from jax_cwise._tree import seal
 
-Describer = Callable[[Plan], str]
+Describer = Callable[..., str]  # It takes the arguments of `report`.
 
+CPU_HEADING = "that was for an NVIDIA GPU; on this machine's CPU:"
 _PACKAGE = str(pathlib.Path(__file__).parents[2])
 _GRAPHS = {
     graphs.Graphs.CONCURRENT: "concurrent graphs",
@@ -47,22 +51,39 @@ def lowering(jitted: Any, args: Any, kwargs: Any, describe: Describer) -> str:
     try:
         traced.lower(lowering_platforms=("cuda",))
     except _Planned as planned:
-        (plan,) = planned.args
+        plans = planned.args
     else:
         return "no kernels: the function computes nothing, or uses a Ref"
     finally:
         _is_wanted.reset(token)
-    return describe(plan)
+    return describe(*plans)
 
 
-def intercept(make_plan: Callable[[], Plan]) -> None:
+def intercept(
+    for_a_gpu: Callable[[], Plan], for_the_cpu: Callable[[], Plan], implementation: object
+) -> None:
     """Ends a lowering that is only there to be explained."""
-    if _is_wanted.get():
-        raise _Planned(make_plan())
+    if not _is_wanted.get():
+        return
+    if implementation == "llvm":
+        if obstacle := runtime.why_unavailable():
+            raise RuntimeError(f"jax_cwise cannot plan with implementation='llvm': {obstacle}")
+        raise _Planned(for_the_cpu())
+    plan = for_a_gpu()
+    is_run_here = implementation is None and jax.default_backend() == "cpu"
+    has_both = is_run_here and cpu.has_loops(plan.jaxpr.jaxpr)
+    raise _Planned(plan, *[runtime.why_unavailable() or for_the_cpu()] if has_both else ())
 
 
-def report(plan: Plan) -> str:
-    return "\n".join([_work(plan), *_graphs(plan), *_host(plan)])
+def report(plan: Plan, on_the_cpu: Plan | str | None = None) -> str:
+    """`on_the_cpu` is the plan for this machine if it has no GPU, or the reason why it has none."""
+    if plan.target.platform == "cpu":
+        return _work(plan)
+    lines = [_work(plan), *_graphs(plan), *_host(plan)]
+    if on_the_cpu is not None:
+        text = _work(on_the_cpu) if isinstance(on_the_cpu, Plan) else f"no kernels, as {on_the_cpu}"
+        lines += [CPU_HEADING, textwrap.indent(text, "  ")]
+    return "\n".join(lines)
 
 
 def _graphs(plan: Plan) -> Iterator[str]:
@@ -100,7 +121,7 @@ def _work(plan: Plan) -> str:
     lines += _buffers(plan)
 
     left: dict[tuple[str, str | None], list[Node]] = collections.defaultdict(list)
-    for step in (step for step in plan.xla_steps if not step.bodies):
+    for step in (x for x in plan.xla_steps if not x.bodies and plan.target.fuses_leaves):
         if not any(seal.is_type_of_one(x.aval) for x in step.nodes[0].outputs):  # That is no work.
             left[wording.of(step.reason, step.nodes[0])] += step.nodes
     for (cause, advice), nodes in left.items():
@@ -109,7 +130,7 @@ def _work(plan: Plan) -> str:
 
     for step in plan.xla_steps:
         for body, inner in zip(step.nodes[0].bodies, step.bodies, strict=True):
-            text = "\n".join([*_refusal(step.refusal), _work(inner)])
+            text = "\n".join([*_refusal(step.refusal, plan), _work(inner)])
             lines += [f"{body.label}:", textwrap.indent(text, "  ")]
     return "\n".join(lines)
 
@@ -132,7 +153,8 @@ def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
     length = loop.loop.eqn.params.get("length")
     steps = "while_loop" if length is None else f"scan of {length} steps"
     steps = "row work, done once" if loop.is_a_region else steps
-    team = "a thread" if loop.team_size == 1 else f"{loop.team_size} threads"
+    worker = "thread" if plan.target.platform == "cuda" else "lane"
+    team = f"a {worker}" if loop.team_size == 1 else f"{loop.team_size} {worker}s"
     grid = " x ".join(map(str, loop.grid))
     rows = f"{grid} rows, {team} for each" if grid else f"1 row, in {team}"
     yield f"loop {number}: {steps}; {rows}; state: {loop.state}; registers: about {loop.registers}"
@@ -153,7 +175,7 @@ def _launches(plan: Plan, ours: int, replaced: int) -> str:
     return f"  launches: {ours} in place of about {replaced}, which saves {replaced - ours}{where}"
 
 
-def _refusal(refusal: Refusal | None) -> Iterator[str]:
+def _refusal(refusal: Refusal | None, plan: Plan) -> Iterator[str]:
     if refusal is None:
         return
     cause, advice = wording.of_a_refusal(refusal)
@@ -161,7 +183,8 @@ def _refusal(refusal: Refusal | None) -> Iterator[str]:
     if refusal.node and (line := _users_line(refusal.node)):
         yield f"  from {line}"
     if advice:
-        yield f"  to do: {advice}"
+        forcing = "'cuda'" if plan.target.platform == "cuda" else "'llvm'"
+        yield f"  to do: {advice.format(implementation=forcing)}"
 
 
 def _buffers(plan: Plan) -> Iterator[str]:
@@ -198,5 +221,5 @@ def _users_line(node: Node) -> str | None:
     return None
 
 
-def _sources(plan: Plan) -> str:
+def _sources(plan: Plan, _: object = None) -> str:
     return "\n".join(plan.sources)

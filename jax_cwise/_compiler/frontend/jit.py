@@ -8,14 +8,14 @@ import jax
 
 from jax_cwise._compiler.frontend import explain, lost_updates, primitive, sharing
 from jax_cwise._core import arguments, compat
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.arguments import FusedImplementation
 
 
 def jit(
     fn: Callable[..., Any] | None = None,
     /,
     *,
-    implementation: Implementation = None,
+    implementation: FusedImplementation = None,
     **options: Any,
 ) -> Any:
     """`jax.jit`, with one kernel for a loop over independent rows, or for work on every leaf.
@@ -38,7 +38,7 @@ def jit(
       >>> step(params, 0.25)[0].tolist()
       [0.5, 0.5]
     """
-    arguments.check_implementation("jit", implementation)
+    arguments.check_implementation("jit", implementation, has_llvm=True)
     if fn is None:
         jax.jit(**options)  # It rejects unknown options now.
         return functools.partial(jit, implementation=implementation, **options)
@@ -55,7 +55,7 @@ def jit(
     return explain.add_methods(jitted, describe)
 
 
-def _fused(fn: Callable[..., Any], implementation: Implementation) -> Callable[..., Any]:
+def _fused(fn: Callable[..., Any], implementation: FusedImplementation) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         if compat.option("jax_disable_jit"):
@@ -66,7 +66,7 @@ def _fused(fn: Callable[..., Any], implementation: Implementation) -> Callable[.
 
 
 def _call_fused(
-    fn: Callable[..., Any], args: Any, kwargs: Any, implementation: Implementation
+    fn: Callable[..., Any], args: Any, kwargs: Any, implementation: FusedImplementation
 ) -> Any:
     """Traces the arguments that `jax.jit` has traced. Static ones reach `fn` untouched."""
 

@@ -7,8 +7,10 @@ from jax.interpreters import mlir
 from jax_cwise._compiler import passes
 from jax_cwise._compiler.cuda import nvrtc
 from jax_cwise._compiler.cuda.target import TIME_LIMIT_BESIDE_A_DISPLAY, Cuda
-from jax_cwise._compiler.frontend import caller, execute, explain, graphs, repeats
+from jax_cwise._compiler.frontend import caller, cpu, execute, explain, graphs, repeats
 from jax_cwise._compiler.ir.graph import Jaxpr
+from jax_cwise._compiler.llvm import runtime
+from jax_cwise._compiler.llvm.target import Cpu
 from jax_cwise._compiler.plan import Plan
 from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import compat, compiler_options, routes
@@ -30,9 +32,19 @@ def lower(
         setting = caller.setting(ctx, args, reuse, implementation)
         return passes.make_plan(call_jaxpr, setting, target)
 
-    explain.intercept(make_plan)
+    def plan_for_the_cpu() -> Plan:
+        setting = caller.setting(ctx, args, reuse, implementation)
+        return passes.make_plan(call_jaxpr, setting, Cpu(runtime.level()))
+
+    explain.intercept(make_plan, plan_for_the_cpu, implementation)
     platforms = _platforms(ctx)
     is_gpu = platforms == {"cuda"}
+    if implementation == "llvm" or (implementation is None and platforms == {"cpu"}):
+        obstacle = cpu.why_no_kernels(ctx, call_jaxpr, implementation)
+        if obstacle is None:
+            return _lower_for_the_cpu(ctx, plan_for_the_cpu(), args)
+        if implementation == "llvm":
+            raise RuntimeError(f"jax_cwise cannot run fuse with implementation='llvm': {obstacle}")
     route = routes.choose(
         "fuse", ctx, implementation, is_gpu, why_lacking=nvrtc.why_unavailable, on_auto_axes=True
     )
@@ -55,6 +67,15 @@ def lower(
     else:
         results = _as_it_stands(ctx, call_jaxpr, args)
     return repeats.separate(ctx, call_jaxpr, planned, args, results)
+
+
+def _lower_for_the_cpu(ctx: mlir.LoweringRuleContext, plan: Plan, args: Any) -> Any:
+    if plan.setting.is_forced and plan.faults:
+        reason = f"it found a bug of its own: {plan.faults[0]}"
+        raise RuntimeError(f"jax_cwise cannot run fuse with implementation='llvm': {reason}")
+    if plan.rewrites:
+        return execute.lower(ctx, *args, plan=plan)
+    return _as_it_stands(ctx, plan.jaxpr, args)
 
 
 def _platforms(ctx: mlir.LoweringRuleContext) -> set[str]:

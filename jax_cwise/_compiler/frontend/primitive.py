@@ -19,7 +19,7 @@ from jax_cwise._compiler.frontend import lost_updates, lowering
 from jax_cwise._compiler.ir.graph import Jaxpr
 from jax_cwise._compiler.ir.primitives import fuse_p
 from jax_cwise._core import call_rules, compat, interpreters
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.arguments import FusedImplementation
 
 _LAYOUT_CONSTRAINTS = [
     compat.private("jax._src.pjit", f"{name}_p")
@@ -32,7 +32,7 @@ def call(
     args: Any,
     kwargs: Any,
     reused: Iterable[Any],
-    implementation: Implementation,
+    implementation: FusedImplementation,
 ) -> Any:
     """Traces `function(*args, **kwargs)` as one equation. `reused` lists some of those arrays."""
     leaves = jax.tree.leaves((args, kwargs))

@@ -25,7 +25,6 @@ _CAUSES = {
     Reason.TOO_MANY_OPERANDS: "is part of work on one leaf with too many operands for a kernel",
     Reason.SCALAR_ARITHMETIC: "is scalar arithmetic",
     Reason.NO_TWIN: "is done to one leaf only",
-    Reason.NOT_IN_A_LOOP: "is outside any loop",
     Reason.XLA_WAS_ASKED_FOR: "has implementation='xla'",
 }
 _NOT_WORTH_IT = {
@@ -58,6 +57,7 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
     Obstacle.UNKNOWN_PRIMITIVE: ("kernels have no {name}", "move it out of the loop, if you can"),
     Obstacle.UNKNOWN_PARAMETER: ("kernels have no {name} with this {detail}", None),
     Obstacle.DTYPE: ("kernels have no {name} for dtype {detail}", None),
+    Obstacle.NOT_ON_A_CPU: ("kernels on a CPU have no {detail}", None),
     Obstacle.GENERATOR: (
         "{name} does not use JAX's default generator",
         "use threefry2x32 keys, and leave jax_threefry_partitionable on",
@@ -89,7 +89,7 @@ _OBSTACLES: dict[Obstacle, tuple[str, str | None]] = {
     Obstacle.SPLITS_A_ROW: ("its arrays are sharded unevenly, or along an axis within a row", None),
     Obstacle.NO_GAIN: (
         "it has too few steps, or too few rows for their work, for one kernel to pay",
-        "implementation='cuda' would force a kernel",
+        "implementation={implementation} would force a kernel",
     ),
     Obstacle.NO_FALLBACK: (
         "it scales a sum over rows by a number that may not be finite, and then uses that sum",

@@ -10,10 +10,10 @@ from jax.extend.source_info_util import SourceInfo
 from jax_cwise._compiler.ir import bodies, faults, primitives
 from jax_cwise._compiler.ir.graph import Graph, Jaxpr, Node, Value
 from jax_cwise._core import compat
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.arguments import FusedImplementation
 
 
-def inline(jaxpr: Jaxpr, implementation: Implementation = None) -> Graph[Node]:
+def inline(jaxpr: Jaxpr, implementation: FusedImplementation = None) -> Graph[Node]:
     """Returns the graph. A nested fused function is inlined if it has this `implementation`."""
     nodes: list[Node] = []
 
@@ -51,7 +51,7 @@ def _in_the_scope_of(call: JaxprEqn, origin: SourceInfo) -> SourceInfo:
     return origin.replace(name_stack=origin.name_stack.extend(f"jit({call.params['name']})"))
 
 
-def _callee(eqn: JaxprEqn, implementation: Implementation) -> Jaxpr | None:
+def _callee(eqn: JaxprEqn, implementation: FusedImplementation) -> Jaxpr | None:
     """Returns the body of a call that means no more than its body, once derivatives are taken."""
     params = eqn.params
     if compat.is_annotated(eqn):

@@ -32,6 +32,7 @@ _KNOWN = {
         "stack unstack": "axis",
         "iota": "dtype shape dimension",
         "empty": "dtype shape",
+        "empty2": "dtype memory_space",
         "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor": "axes",
         "argmax argmin": "axes index_dtype",
         "cumsum cumprod cummax cummin": "axis reverse",

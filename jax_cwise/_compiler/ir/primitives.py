@@ -102,6 +102,7 @@ _PRIVATE = [
     compat.private("jax._src.core", "pvary_p"),
     compat.private("jax._src.shard_map", "shard_map_p"),
     compat.private("jax._src.lax.lax", "empty_p"),
+    compat.private("jax._src.lax.lax", "empty2_p"),
     compat.private("jax._src.lax.linalg", "geqrf_p"),
     compat.private("jax._src.random.prng", "random_wrap_p"),
     compat.private("jax._src.random.prng", "random_unwrap_p"),

@@ -14,6 +14,7 @@ class Obstacle(enum.Enum):
     UNKNOWN_PRIMITIVE = enum.auto()
     UNKNOWN_PARAMETER = enum.auto()
     DTYPE = enum.auto()
+    NOT_ON_A_CPU = enum.auto()
     GENERATOR = enum.auto()
     EMPTY = enum.auto()
     SYMBOLIC_SHAPE = enum.auto()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import AxisType
 
-from jax_cwise._core.arguments import Implementation
+from jax_cwise._core.arguments import FusedImplementation
 
 # For each axis of an array, the names of the mesh axes that split it.
 Axes = tuple[tuple[Any, ...], ...]
@@ -54,7 +54,7 @@ class Argument(NamedTuple):
 
 
 class Setting(NamedTuple):
-    implementation: Implementation
+    implementation: FusedImplementation
     arguments: Sequence[Argument]
     # The argument whose buffer a result must end up in, as a loop's carry does. Both by position.
     replaced: Mapping[int, int]
@@ -67,7 +67,7 @@ class Setting(NamedTuple):
     @property
     def is_forced(self) -> bool:
         """Whether work gets a kernel even where that does not pay."""
-        return self.implementation == "cuda"
+        return self.implementation in ("cuda", "llvm")
 
     @property
     def is_unsharded(self) -> bool:

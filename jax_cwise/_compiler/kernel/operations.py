@@ -1,7 +1,8 @@
 """What a `Compute` statement can do: any of JAX's elementwise primitives, or an operation below.
 
 A primitive has XLA's meaning. Operands in half precision are widened, and the result is rounded
-once. A `mul` with the parameter `exact` is never fused into an addition.
+once. A `mul` with the parameter `exact` is never fused into an addition. A function with the
+parameter `bitwise` must round as XLA's does, or else the target must refuse it.
 """
 
 from jax_cwise._compiler.ir import primitives

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.interpreters import mlir
 
+from jax_cwise._compiler.kernel import language
 from jax_cwise._compiler.kernel.language import Block, Memory, Program
 
 # The iterations that a `while_loop` is assumed to take, both in a kernel and under XLA.
@@ -30,6 +31,20 @@ class Workload(NamedTuple):
     exchanges: float = 0  # The times that a team passes an array through shared memory.
     weight_loads: float = 0  # Loads of the matrices that do not fit in registers.
     bytes: float = 0  # The traffic to and from the device's memory, for all rows.
+
+
+def total_of(amount: Callable[[language.Statement], float], block: Block) -> float:
+    """Sums an amount over the statements that a thread runs, by each switch's costliest case."""
+
+    def total(statement: language.Statement) -> float:
+        if isinstance(statement, language.Repeat):
+            iterations = statement.counter.bound if statement.counter else ASSUMED_ITERATIONS
+            return iterations * total_of(amount, statement.body)
+        if isinstance(statement, language.Switch):
+            return max(total_of(amount, case.body) for case in statement.cases)
+        return amount(statement)
+
+    return sum(map(total, block))
 
 
 class Built(Protocol):
@@ -61,6 +76,9 @@ class Target(abc.ABC):
     bytes_of_a_sector: int  # The least that a store moves.
     xla_launch: float  # For each of XLA's kernels.
     xla_launch_in_a_loop: float
+    xla_slowdown: float = 1  # XLA takes this many times as long as a kernel over arithmetic.
+    # Under XLA, all rows of a while_loop take as many steps as the slowest. That costs this factor.
+    xla_idling: float = 1
     host_wait: float  # For a `cond` that follows a kernel.
 
     last_passes: Sequence[KernelPass]
@@ -68,6 +86,10 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def time_of_instructions(self, count: float, threads: int) -> float:
         """Returns the time in which each of the threads runs `count` dependent instructions."""
+
+    @abc.abstractmethod
+    def time_of_xlas_sum(self, terms: int) -> float:
+        """Returns the time that XLA takes over the arithmetic of a reduction or a product."""
 
     @abc.abstractmethod
     def time_before_lowering(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jax_cwise._compiler.ir.graph import Node
 from jax_cwise._compiler.kernel.target import Target
-from jax_cwise._compiler.loops.nest import labels
+from jax_cwise._compiler.loops.nest import labels, structure
 from jax_cwise._compiler.loops.nest.structure import Cond, Equation, Loop
 from jax_cwise._compiler.loops.rows import estimates
 from jax_cwise._compiler.loops.rows.layout import Rows
@@ -15,7 +15,17 @@ def pays(loop: Loop, rows: Rows, microseconds: float, target: Target) -> bool:
     """Returns whether a kernel of this duration, with XLA's sums of its parts, beats XLA."""
     ours = microseconds + sum(x in rows.summed for x in loop.outputs) * target.xla_launch
     counts = ((rows.shard_counts.get(y, 1) for y in rows.varying_axes(x)) for x in loop.outputs)
-    return ours * target.least_gain <= _time_of_xla(loop, max(map(math.prod, counts)), target)
+    theirs = _time_of_xla(loop, max(map(math.prod, counts)), target)
+    return ours * target.least_gain <= theirs * target.xla_idling ** _levels_that_idle(loop, rows)
+
+
+def _levels_that_idle(equation: Equation, rows: Rows) -> int:
+    """Returns the depth to which the while_loops whose rows stop one by one are nested."""
+    if isinstance(equation, Node):
+        return 0
+    inner = max((_levels_that_idle(x, rows) for x in equation.equations), default=0)
+    test = structure.nodes_in(*equation.test) if isinstance(equation, Loop) else ()
+    return inner + any(any(rows.axes[x]) for node in test for x in node.inputs)
 
 
 def launches_of_xla(equation: Equation) -> int:
@@ -40,7 +50,7 @@ def time_of_work(equations: Sequence[Equation], target: Target, shards: int = 1)
 
 
 def _time_of_xla(loop: Loop, shards: int, target: Target) -> float:
-    """Returns a lower bound, which counts the arithmetic of sums as free."""
+    """Returns a low estimate."""
     in_memory = *loop.constants, *(x.current for x in loop.carries), *(x.item for x in loop.reads)
     largest = max((x.bytes for x in in_memory), default=0)
 
@@ -51,9 +61,18 @@ def _time_of_xla(loop: Loop, shards: int, target: Target) -> float:
     state = sum(2 * x.current.bytes for x in estimates.rewritten_carries(loop))
     moved = estimates.iterations_of(loop) * state + _over_a_whole_run(read_by_a_sum, [loop], min)
     moved += sum(x.whole.bytes for x in (*loop.reads, *loop.writes))
-    work = max(moved / target.bytes_per_microsecond / shards, time_of_work([loop], target, shards))
+    arithmetic = target.xla_slowdown * time_of_work([loop], target, shards)
+    arithmetic += _over_a_whole_run(lambda x: target.time_of_xlas_sum(_terms_in(x)), [loop], min)
+    work = max(moved / target.bytes_per_microsecond / shards, arithmetic)
     launches = launches_of_xla(loop)
     return max(launches * target.xla_launch_in_a_loop, launches * target.xla_launch + work)
+
+
+def _terms_in(node: Node) -> int:
+    if node.name not in labels.SUMS:
+        return 0
+    sizes = {label: x.shape[i] for label, (x, i) in labels.labelled_axes(node)}
+    return math.prod(sizes.values()) if node.name == "dot_general" else node.inputs[0].aval.size
 
 
 def _over_a_whole_run(

@@ -31,7 +31,7 @@ def repeated(step, times=100):
 
 
 def test_explain_shows_a_loop():
-    first, place, launches, _ = cwise.jit(smooth).explain(array(500, 8, 64)).splitlines()
+    first, place, launches, *_ = cwise.jit(smooth).explain(array(500, 8, 64)).splitlines()
     rows = "8 x 64 rows, a thread for each"
     assert re.fullmatch(
         rf"loop 1: scan of 500 steps; {rows}; state: 1; registers: about \d+", first

@@ -282,3 +282,13 @@ def test_offsets_and_rows_past_32_bits(shape):
         return (ys[1:] == xs[1:] + xs[:-1]).all()
 
     assert loops_in(cwise.jit(agrees).explain(1)) == [shape[1:]] and cwise.jit(agrees)(1)
+
+
+def test_the_gradient_through_a_cond_that_all_rows_share():
+    """Each branch has placeholders for the residuals of the other."""
+
+    def step(x, t):
+        return lax.cond(t % 3 == 0, lambda: jnp.tanh(x) * x, lambda: x / 2), None
+
+    gradient = jax.grad(lambda x: lax.scan(step, x, jnp.arange(7))[0].sum())
+    check(gradient, normal(ROWS), rows=[(ROWS,)] * 2)

@@ -32,7 +32,7 @@ ValueAxis = tuple[Value, int]
 
 VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 _JOINS_AND_SPLITS = "concatenate", "split", "stack", "unstack"
-MOVES = {*VIEWS, *_JOINS_AND_SPLITS, "slice", "pad", "tile", "rev", "iota", "empty"}
+MOVES = {*VIEWS, *_JOINS_AND_SPLITS, "slice", "pad", "tile", "rev", "iota", "empty", "empty2"}
 # For each reduction and each cumulative one, the elementwise primitive that it repeats.
 _ARITHMETIC = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 REDUCTIONS = {f"reduce_{x}": _ARITHMETIC.get(x, x) for x in (*_ARITHMETIC, "and", "or", "xor")}
@@ -268,7 +268,7 @@ ELEMENTWISE = [name for name, info in primitives.INFO.items() if info.is_element
 LABELLERS: dict[str, Callable[[Node], Labels]] = {
     # An element's random bits depend only on its key and its position, so draws mix nothing.
     **dict.fromkeys([*ELEMENTWISE, *HASHES, *FLAGS], _mixing(lambda _: ())),
-    **dict.fromkeys(["random_seed", "iota", "empty"], _mixing(lambda _: ())),
+    **dict.fromkeys(["random_seed", "iota", "empty", "empty2"], _mixing(lambda _: ())),
     **dict.fromkeys(VIEWS, _of_a_view),
     **dict.fromkeys(
         ["slice", "tile", "dynamic_slice"],

@@ -79,10 +79,20 @@ def _ends_a_masked_loop(vote: Node, loop: Loop) -> bool:
 
 def is_in_a_sampler(node: Node) -> bool:
     """Returns whether `jax.random` wrote the node. Its integers depend on its floats' last bits."""
+    return bool(_samplers_round(node))
+
+
+def needs_xlas_bits(node: Node) -> bool:
+    """Returns whether a sampler accepts a draw by a small difference of large such numbers."""
+    return any("poisson" in x or "btrs" in x for x in _samplers_round(node))
+
+
+def _samplers_round(node: Node) -> list[str]:
+    """Returns the names of the functions of `jax.random` that the node was traced in."""
     traceback: Any = node.eqn.source_info.traceback
     codes = traceback.raw_frames()[0] if traceback else ()
     inside_jax = itertools.takewhile(lambda x: x.co_filename.startswith(_JAX), codes)
-    return any(x.co_filename.startswith(f"{_JAX}_src/random") for x in inside_jax)
+    return [x.co_qualname for x in inside_jax if x.co_filename.startswith(f"{_JAX}_src/random")]
 
 
 def raises_an_error(node: Node) -> bool:

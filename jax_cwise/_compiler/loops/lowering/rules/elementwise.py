@@ -17,6 +17,8 @@ def _elementwise(thread: Thread, node: Node, *operands: RowArray) -> RowArray:
     params = {key: int(x) for key, x in node.eqn.params.items() if key in ("y", "rounding_method")}
     if node.name == "mul" and libraries.is_in_a_sampler(node):
         params["exact"] = True
+    if node.name in ("log", "lgamma") and libraries.needs_xlas_bits(node):
+        params["bitwise"] = True
 
     def element(*scalars: Scalar) -> Scalar:
         if node.name == "select_n" and len(scalars) == 3:

@@ -97,4 +97,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "unstack": _unstack,
     "iota": _iota,
     "empty": _empty,
+    "empty2": _empty,
 }

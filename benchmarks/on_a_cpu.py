@@ -1,0 +1,90 @@
+"""Times whole programs with loops on this machine's CPU. docs/cpu.md gives the method."""
+
+import argparse
+import re
+from typing import Any
+
+import contest
+import jax
+import loop_contest
+import numpy as np
+import timing
+from contenders import OURS, PLAIN
+from loop_contest import Entry
+from programs import parts
+from programs.variants import Variant
+
+_ON_A_LAPTOP = (
+    "eight-schools eight-schools-4 logistic varying-intercepts one-solve one-gradient "
+    "ode-posterior one-filter hidden-states"
+)
+PROGRAMS = loop_contest.PROGRAMS | {
+    name: Entry(f"laptop.{name.replace('-', '_')}", 1, "") for name in _ON_A_LAPTOP.split()
+}
+# Speeds against `jax.jit` on two cores. Any other program should be no slower than it.
+TARGETS = {"ensemble": 22, "kalman": 14, "chains": 15, "policy-search": 10, "weather": 10}
+TARGETS |= {"newton": 7, "monte-carlo": 3, "adaptive-ensemble": 20, "saved-ensemble": 16}
+TARGETS |= {"robertson": 25, "sde": 18, "curve-fits": 6, "eight-schools": 12, "eight-schools-4": 20}
+TARGETS |= {"ode-posterior": 10, "one-solve": 7, "one-gradient": 6, "one-filter": 35}
+TARGETS |= {"hidden-states": 5}
+NO_SLOWER = 0.98
+HEAD = "| Program | jax.jit, ms | cwise.jit | Target | Spread | Temporary MB | First call, s |"
+
+
+def measure(name: str, variant: Variant, seconds: float) -> dict[str, contest.Figures]:
+    compiled, figures = {}, {}
+    for label in PLAIN, OURS:
+        parts.reseed()
+        function, arguments = PROGRAMS[name].build(variant)
+        jitted = loop_contest.CONTENDERS[label].jit(function)
+        first_call, compiled[label] = timing.first_call(jitted, arguments)
+        figures[label] = contest.Figures(*contest.memory_of(compiled[label]), first_call=first_call)
+
+    def call(label: str, count: int) -> Any:
+        for _ in range(count):
+            result = compiled[label](*arguments)
+        return jax.tree.leaves(jax.block_until_ready(result))[0]
+
+    expected = call(PLAIN, 1)
+    if not (error := np.abs(call(OURS, 1) - expected).max() / np.abs(expected).max()) < 0.1:
+        raise AssertionError(f"{name}: {OURS} differs from {PLAIN} by {error:.1%}")
+    contest.take_turns(call, figures, seconds)
+    return figures
+
+
+def row_for(name: str, plain: contest.Figures, ours: contest.Figures) -> str:
+    """A figure that misses its target is bold."""
+    speed, target = ours.speed_against(plain), TARGETS.get(name, NO_SLOWER)
+    memory = " : ".join(f"{x.temporary_bytes / 1e6:.1f}" for x in (plain, ours))
+    first_calls = f"{plain.first_call:.1f} : {ours.first_call:.1f}"
+    cells = [
+        (f"`{name}`", True),
+        (f"{plain.wall:.2f}", True),
+        (f"{speed:.2f}" if speed < 2 else f"{speed:.1f}", speed >= target),
+        (f"{target}", True),
+        (f"{ours.spread:.0%}", True),
+        (memory, ours.temporary_bytes <= plain.temporary_bytes),
+        (first_calls, ours.first_call <= 1.2 * plain.first_call + 0.5),
+    ]
+    return f"| {' | '.join(text if is_met else f'**{text}**' for text, is_met in cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a regular expression for names")
+    parser.add_argument("--tiny", action="store_true", help="shrink the programs")
+    parser.add_argument("--seconds", type=float, default=1, help="the longest to time a program")
+    given = parser.parse_args()
+    if not (names := [name for name in PROGRAMS if re.search(given.filter, name)]):
+        parser.error(f"no program matches {given.filter!r}; there are {', '.join(PROGRAMS)}")
+
+    jax.config.update("jax_platforms", "cpu")
+    print(HEAD, "|" + " --- |" * (HEAD.count("|") - 1), sep="\n")
+    for name in names:
+        with jax.enable_x64(PROGRAMS[name].needs_float64):
+            figures = measure(name, Variant(given.tiny, is_for_a_cpu=True), given.seconds)
+        print(row_for(name, figures[PLAIN], figures[OURS]), flush=True)
+
+
+if __name__ == "__main__":
+    main()

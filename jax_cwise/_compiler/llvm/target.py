@@ -1,0 +1,138 @@
+"""An x86-64 CPU as a target: rows or a team in the SIMD lanes, and blocks of rows on each core."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.interpreters import mlir
+
+from jax_cwise._compiler.ir.refusal import Obstacle, Refusal
+from jax_cwise._compiler.kernel import language, liveness
+from jax_cwise._compiler.kernel.language import Block, Memory, Program
+from jax_cwise._compiler.kernel.target import Target, Workload
+from jax_cwise._compiler.llvm import accesses, compiler, functions, prices, renderer, runtime
+from jax_cwise._compiler.llvm.lanes import Lanes
+from jax_cwise._compiler.llvm.linker import LinkedCode
+from jax_cwise._compiler.llvm.stages import align_stages
+from jax_cwise._core import custom_call
+
+_MOST_STACK_BYTES = 256 * 1024
+_LEAST_WORK_OF_A_THREAD = 20  # In microseconds. Waking a thread takes about half as long.
+
+
+class CpuKernel(NamedTuple):
+    source: str
+    results: Sequence[jax.ShapeDtypeStruct]
+    aliases: Mapping[int, int]
+    blocks: int
+    most_threads: int
+
+
+@dataclasses.dataclass
+class Cpu(Target):
+    level: int  # Of the x86-64 psABI: 1 has SSE2, 3 has AVX2 with FMA, and 4 has AVX-512.
+
+    platform = "cpu"
+    fuses_leaves = False
+
+    team_sizes = 1, 4, 8, 16
+    shuffle_width = 16
+    registers = 32
+    most_equations = 10_000
+    most_instructions = 4000
+    instructions_per_equation = 4
+    most_temporary_bytes = 64e6
+
+    least_gain = 1.6
+    latency = 1
+    bytes_per_microsecond = prices.BYTES_PER_MICROSECOND
+    bytes_of_a_sector = 64
+    xla_launch = xla_launch_in_a_loop = 0.1
+    xla_slowdown = 4  # Its values go through memory, and mostly on one core.
+    xla_idling = 2
+    host_wait = 1
+
+    def __post_init__(self) -> None:
+        self.last_passes = self.check_support, align_stages, self.expand_functions
+        self._vector_bytes = {3: 32, 4: 64}.get(self.level, 16)
+
+    def check_support(self, program: Program) -> Program:
+        for statement in language.walk(program.body):
+            for x in (*language.reads_of(statement), *language.results_of(statement)):
+                if x.dtype.kind not in "biu" and x.dtype not in (np.float32, np.float64):
+                    raise Refusal(Obstacle.NOT_ON_A_CPU, detail=x.dtype)
+            if isinstance(statement, language.Compute) and statement.params.get("bitwise"):
+                raise Refusal(Obstacle.NOT_ON_A_CPU, detail="Poisson or binomial draws")
+        return program
+
+    def expand_functions(self, program: Program) -> Program:
+        return functions.expand_functions(program, has_fma=self.level >= 3)
+
+    def time_of_instructions(self, count: float, threads: int) -> float:
+        return prices.time_of_instructions(count, threads, self._vector_bytes)
+
+    def time_of_xlas_sum(self, terms: int) -> float:
+        return prices.time_of_xlas_sum(terms)
+
+    def time_before_lowering(
+        self, work: Workload, rows: int, team_size: int, spills: bool
+    ) -> float:
+        return prices.time_before_lowering(work, rows, team_size, spills, self._vector_bytes)
+
+    def time_after_lowering(self, program: Program) -> float:
+        lanes = Lanes(program, self._vector_bytes)
+        return prices.time_after_lowering(program, lanes, self._vector_bytes)
+
+    def transactions_for(self, memory: Memory, offsets: np.ndarray) -> float:
+        vectors = math.ceil((np.ptp(offsets) + 1) / len(offsets))
+        return vectors if accesses.is_one_window(offsets) else len(offsets)
+
+    def registers_for(self, body: Block) -> int:
+        return liveness.most_live_words(body)
+
+    def build(self, program: Program) -> CpuKernel:
+        lanes = Lanes(program, self._vector_bytes)
+        arrays = (x.memory for x in language.walk(program.body) if isinstance(x, language.Declare))
+        spilled = 4 * lanes.width * liveness.most_live_words(program.body)
+        if (
+            spilled + sum(x.bytes * lanes.width ** lanes.varies(x) for x in arrays)
+            > _MOST_STACK_BYTES
+        ):
+            raise Refusal(Obstacle.TOO_MUCH_MEMORY, detail=_MOST_STACK_BYTES // 1024)
+        blocks, time = (
+            math.prod(lanes.blocks),
+            prices.time_on_one_core(program, lanes, self._vector_bytes),
+        )
+        operands, results = len(program.operands), len(program.results)
+        return CpuKernel(
+            renderer.render(program, lanes, has_fma=self.level >= 3),
+            [jax.ShapeDtypeStruct(*x.type_in_xla[::-1]) for x in program.results],
+            {operands - i: results - i for i in range(program.overwritten, 0, -1)},
+            blocks,
+            min(blocks, math.ceil(time / _LEAST_WORK_OF_A_THREAD)),
+        )
+
+    def compiling(
+        self, ctx: mlir.LoweringRuleContext, sources: Iterable[str]
+    ) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()  # llvmlite compiles one module at a time.
+
+    def launch(self, kernel: CpuKernel, code: None, arrays: Sequence[Array]) -> list[Array]:
+        linked: LinkedCode = compiler.compile_source(kernel.source, self.level)
+        return custom_call.call(
+            runtime.OP,
+            arrays,
+            kernel.results,
+            kernel.aliases,
+            image=linked.image,
+            symbols=linked.symbols,
+            entry=np.int64(linked.entry),
+            level=np.int64(self.level),
+            blocks=np.int64(kernel.blocks),
+            most_threads=np.int64(kernel.most_threads),
+        )
