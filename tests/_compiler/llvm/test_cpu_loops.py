@@ -29,6 +29,10 @@ def pendulums(steps=200):
     return lambda x: lax.fori_loop(0, steps, lambda _, x: 0.9 * x + 0.1 * jnp.sin(x) + 0.01, x)
 
 
+def drawing(sample):
+    return jax.vmap(lambda seed: lax.map(sample, random.split(random.key(seed), 9)))
+
+
 def has_a_kernel(jitted, *args):
     return runtime.OP in jitted.lower(*args).as_text()
 
@@ -104,7 +108,8 @@ def test_a_donated_carry_is_overwritten_in_place():
         (pendulums(), X.astype("f2"), "float16"),
         (lambda x: lax.fori_loop(0, 99, lambda _, x: x * x / 2, x), X.astype("c8"), "complex64"),
         (lambda x: lax.fori_loop(0, 99, lambda _, x: lax.bessel_i0e(x), x), X, "bessel_i0e"),
-        (jax.vmap(lambda i: random.poisson(random.key(i), 1e5)), np.arange(99), "Poisson"),
+        (drawing(lambda key: random.binomial(key, 1e6, 0.3)), np.arange(2000), "Poisson"),
+        (drawing(lambda key: random.poisson(key, 1e5)), np.arange(2000), "Poisson"),
     ],
 )
 def test_what_only_a_gpu_has_stays_with_xla(f, x, lacking):
