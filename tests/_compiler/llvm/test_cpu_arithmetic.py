@@ -49,6 +49,12 @@ def test_edge_values(cpu_level, dtype):
             np.testing.assert_array_equal(actual[name], expected, err_msg=name)
 
 
+def exact_erf_inv(x):
+    """SciPy is very slow outside the function's domain."""
+    is_inside = np.abs(x) <= 1
+    return np.where(is_inside, special.erfinv(np.where(is_inside, x, 0).astype("f8")), np.nan)
+
+
 # For each function, its exact counterpart and the most units in the last place that it is off.
 FUNCTIONS = {
     "exp": (np.exp, 1.5),
@@ -59,7 +65,7 @@ FUNCTIONS = {
     "log1p": (np.log1p, 1.5),
     "sin": (np.sin, 2),
     "cos": (np.cos, 2),
-    "erf_inv": (lambda x: special.erfinv(x.astype("f8")), 6),
+    "erf_inv": (exact_erf_inv, 6),
 }
 
 
