@@ -90,14 +90,13 @@ def spread_of_pendulums(angles: jax.Array) -> jax.Array:
 def simulate_pendulums() -> None:
     angles = jnp.linspace(-2, 2, 10_000)
     plain, ours = jax.jit(spread_of_pendulums), cwise.jit(spread_of_pendulums)
-    print(f"\nWhat cwise.jit makes of a loop on a GPU:\n{ours.explain(angles)}\n")
+    print(f"\nWhat cwise.jit makes of a loop:\n{ours.explain(angles)}\n")
     assert jnp.allclose(ours(angles), plain(angles), rtol=1e-3)
 
     def milliseconds(jitted: Callable[[jax.Array], jax.Array]) -> float:
         return 1e3 * min(timeit.repeat(lambda: jitted(angles).block_until_ready(), number=1))
 
-    if jax.default_backend() == "gpu":
-        print(f"jax.jit takes {milliseconds(plain):.2f} ms, cwise.jit {milliseconds(ours):.2f} ms")
+    print(f"jax.jit takes {milliseconds(plain):.2f} ms, cwise.jit {milliseconds(ours):.2f} ms")
 
 
 if __name__ == "__main__":
