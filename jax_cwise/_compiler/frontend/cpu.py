@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
-from jax_cwise._compiler.ir.graph import Jaxpr
+from jax_cwise._compiler.ir.graph import Jaxpr, equations_in
 from jax_cwise._compiler.llvm import runtime
 from jax_cwise._core import compat
 from jax_cwise._core.arguments import FusedImplementation
@@ -28,8 +27,4 @@ def why_no_kernels(
 
 
 def has_loops(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name in ("scan", "while", "random_gamma")
-        or any(map(has_loops, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+    return any(x.primitive.name in ("scan", "while", "random_gamma") for x in equations_in(jaxpr))

@@ -3,14 +3,10 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Iterator
-from typing import Any
-
-from jax.extend.core import jaxprs_in_params
 
 from jax_cwise._compiler.frontend.environment import bind
 from jax_cwise._compiler.ir import faults, primitives
-from jax_cwise._compiler.ir.graph import Node
+from jax_cwise._compiler.ir.graph import Node, equations_in
 from jax_cwise._compiler.ir.primitives import REDUCTION_OF, Trait
 from jax_cwise._compiler.kernel.target import ASSUMED_ITERATIONS
 from jax_cwise._compiler.loops.nest import definitions
@@ -71,7 +67,7 @@ def _by_estimated_time(plan: Plan) -> Graphs | None:
 
 def calls_a_foreign_kernel(plan: Plan) -> bool:
     """Predicts what `compiler_options` will find in the module, by lowering unknown equations."""
-    unknown = (x for x in _equations_in(plan.jaxpr.jaxpr) if not primitives.name_of(x.primitive))
+    unknown = (x for x in equations_in(plan.jaxpr.jaxpr) if not primitives.name_of(x.primitive))
     for eqn in {(x.primitive, x.params.get("target_name")): x for x in unknown}.values():
         with contextlib.suppress(Exception):  # A callback, for one, needs the GPU to be lowered.
             alone = compat.jit(functools.partial(bind, eqn)).trace([x.aval for x in eqn.invars])
@@ -133,11 +129,4 @@ def _ends_by_a_test(node: Node) -> bool:
     if node.eqn.primitive.name not in ("linear_solve", "custom_linear_solve"):
         return node.name == "while"
     solve = definitions.of(node)
-    return any(x.primitive.name == "while" for x in _equations_in(solve.jaxpr)) if solve else False
-
-
-def _equations_in(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations_in(inner)
+    return any(x.primitive.name == "while" for x in equations_in(solve.jaxpr)) if solve else False

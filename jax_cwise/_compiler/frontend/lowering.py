@@ -16,7 +16,6 @@ from jax_cwise._compiler.reasons import Reason
 from jax_cwise._core import compat, compiler_options, routes
 from jax_cwise._core.routes import Route
 
-_CANNOT_FORCE = "jax_cwise cannot run fuse with implementation='cuda'"
 _CONTEXT = ("platforms", "name_stack", "tokens_in", "dim_var_values", "const_lowering", "traceback")
 
 
@@ -42,9 +41,9 @@ def lower(
     if implementation == "llvm" or (implementation is None and platforms == {"cpu"}):
         obstacle = cpu.why_no_kernels(ctx, call_jaxpr, implementation)
         if obstacle is None:
-            return _lower_for_the_cpu(ctx, plan_for_the_cpu(), args)
+            return _by_the_plan(ctx, plan_for_the_cpu(), args)
         if implementation == "llvm":
-            raise RuntimeError(f"jax_cwise cannot run fuse with implementation='llvm': {obstacle}")
+            raise _cannot_force(implementation, obstacle)
     route = routes.choose(
         "fuse", ctx, implementation, is_gpu, why_lacking=nvrtc.why_unavailable, on_auto_axes=True
     )
@@ -57,22 +56,20 @@ def lower(
     planned = make_plan()
     lacks_shardings = Reason.UNKNOWN_SHARDING in planned.reasons and not planned.has_kernels
     if implementation == "cuda" and lacks_shardings:
-        raise RuntimeError(f"{_CANNOT_FORCE}: {routes.AUTO_AXES}")
-    if implementation == "cuda" and planned.faults:
-        raise RuntimeError(f"{_CANNOT_FORCE}: it found a bug of its own: {planned.faults[0]}")
+        raise _cannot_force(implementation, routes.AUTO_AXES)
     if is_gpu and (chosen := graphs.choose(planned)):
         compiler_options.propose(ctx.module_context.module, chosen.value)
-    if planned.rewrites:
-        results = execute.lower(ctx, *args, plan=planned)
-    else:
-        results = _as_it_stands(ctx, call_jaxpr, args)
-    return repeats.separate(ctx, call_jaxpr, planned, args, results)
+    return repeats.separate(ctx, call_jaxpr, planned, args, _by_the_plan(ctx, planned, args))
 
 
-def _lower_for_the_cpu(ctx: mlir.LoweringRuleContext, plan: Plan, args: Any) -> Any:
+def _cannot_force(implementation: str | None, reason: str) -> RuntimeError:
+    return RuntimeError(f"jax_cwise cannot run fuse with {implementation=}: {reason}")
+
+
+def _by_the_plan(ctx: mlir.LoweringRuleContext, plan: Plan, args: Any) -> Any:
     if plan.setting.is_forced and plan.faults:
         reason = f"it found a bug of its own: {plan.faults[0]}"
-        raise RuntimeError(f"jax_cwise cannot run fuse with implementation='llvm': {reason}")
+        raise _cannot_force(plan.setting.implementation, reason)
     if plan.rewrites:
         return execute.lower(ctx, *args, plan=plan)
     return _as_it_stands(ctx, plan.jaxpr, args)

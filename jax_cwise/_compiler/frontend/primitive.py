@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Var
 from jax.interpreters import mlir, xla
 from jax.interpreters import partial_eval as pe
 
 from jax_cwise._compiler.frontend import lost_updates, lowering
-from jax_cwise._compiler.ir.graph import Jaxpr
+from jax_cwise._compiler.ir.graph import Jaxpr, equations_in
 from jax_cwise._compiler.ir.primitives import fuse_p
 from jax_cwise._core import call_rules, compat, interpreters
 from jax_cwise._core.arguments import FusedImplementation
@@ -105,11 +105,8 @@ def _jaxpr_of(*_: Any, call_jaxpr: Jaxpr, **__: Any) -> Jaxpr:
 
 
 def _uses_refs(jaxpr: Any) -> bool:
-    return any(
-        any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.invars)
-        or any(map(_uses_refs, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+    operands = (var for eqn in equations_in(jaxpr) for var in eqn.invars)
+    return any(isinstance(var.aval, jax.ref.AbstractRef) for var in operands)
 
 
 def _keeping_reuse_in_step(drop_unused: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.extend.source_info_util import SourceInfo
 
 from jax_cwise._compiler.ir import primitives
@@ -140,6 +140,14 @@ def node_like(
         effects=set(),
     )
     return Node(eqn, inputs, outputs, near.origin)
+
+
+def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Yields the jaxpr's equations, and those of every jaxpr within it."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations_in(inner)
 
 
 def types_in(eqn: JaxprEqn) -> list[Aval]:

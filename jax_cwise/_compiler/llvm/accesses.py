@@ -136,7 +136,7 @@ class Accesses:
             x = self._value_of(index)
             x = function.convert(function.lane(x, 0) if of_the_first_lane else x, POSITION)
             total = function.binary("add nsw", total, function.binary("mul nsw", x, stride))
-        return function.binary("mul nsw", total, self._lanes.width ** self._lanes.varies(memory))
+        return function.binary("mul nsw", total, self._lanes.copies_of(memory))
 
     def _address(self, memory: Memory, offset: Offset, shift: int = 0) -> str:
         """Returns the first lane's address, moved on by some elements."""

@@ -50,6 +50,9 @@ class Lanes:
         """Returns whether a scalar is a vector, or a local array has a copy for each lane."""
         return bool(self._bits.get(x, 0))
 
+    def copies_of(self, memory: Memory) -> int:
+        return self.width if self.varies(memory) else 1
+
     def spread_of(self, offset: Offset) -> np.ndarray | None:
         """Returns each lane's offset less the first lane's, if that is known."""
         spread = np.zeros(self.width, int)

@@ -51,7 +51,7 @@ class _MaskedWriter:
         for x in language.walk(program.body):
             if isinstance(x, language.Declare):
                 pointers[x.memory] = name = function.name()
-                size = x.memory.bytes * self._lanes.width ** self._lanes.varies(x.memory)
+                size = x.memory.bytes * self._lanes.copies_of(x.memory)
                 function.allocations.append(f"{name} = alloca [{size} x i8], align 64")
                 # An inactive lane may read what it never wrote, which must not be undefined.
                 function.declarations["declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)"] = None

@@ -99,15 +99,10 @@ class Cpu(Target):
         lanes = Lanes(program, self._vector_bytes)
         arrays = (x.memory for x in language.walk(program.body) if isinstance(x, language.Declare))
         spilled = 4 * lanes.width * liveness.most_live_words(program.body)
-        if (
-            spilled + sum(x.bytes * lanes.width ** lanes.varies(x) for x in arrays)
-            > _MOST_STACK_BYTES
-        ):
+        if spilled + sum(x.bytes * lanes.copies_of(x) for x in arrays) > _MOST_STACK_BYTES:
             raise Refusal(Obstacle.TOO_MUCH_MEMORY, detail=_MOST_STACK_BYTES // 1024)
-        blocks, time = (
-            math.prod(lanes.blocks),
-            prices.time_on_one_core(program, lanes, self._vector_bytes),
-        )
+        blocks = math.prod(lanes.blocks)
+        time = prices.time_on_one_core(program, lanes, self._vector_bytes)
         operands, results = len(program.operands), len(program.results)
         return CpuKernel(
             renderer.render(program, lanes, has_fma=self.level >= 3),

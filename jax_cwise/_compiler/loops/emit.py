@@ -21,6 +21,7 @@ def node_for(
     signature: Signature,
     program: Program,
     kernel: Built,
+    microseconds: float,
     target: Target,
 ) -> Node:
     loop, rows, has_checks = boundary.loop, signature.rows, structure.can_fail(boundary.loop)
@@ -53,7 +54,7 @@ def node_for(
         sum(rows.size_in_a_row(carry.current) for carry in loop.carries),
         target.registers_for(program.body),
         profit.launches_of_xla(loop),
-        target.time_after_lowering(program) + target.host_wait * bool(rechecked),
+        microseconds + target.host_wait * bool(rechecked),
     )
     splits = tuple(x.split[: len(x.array.shape)] for x in signature.results)
     inputs += fallback.inputs if fallback else []

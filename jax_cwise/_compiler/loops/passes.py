@@ -139,7 +139,7 @@ class _Draft:
         if target.time_limit is not None and time > target.time_limit:
             raise Refusal(Obstacle.TIME_LIMIT)
         lowered = self.signature, self.program, self.kernel
-        kernel = emit.node_for(boundary, self.outside, *lowered, target)
+        kernel = emit.node_for(boundary, self.outside, *lowered, time, target)
         runs = [kernel]
         if self.lockstep:
             runs = [self.lockstep.zeros, *self.lockstep.run_twice(kernel)]
