@@ -16,6 +16,16 @@ class Team {
     }
   }
 
+  // Afterwards, each block of the cluster sees what the others have stored in global memory.
+  __device__ void WaitForTheCluster() const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+#else
+    static_assert(Size < 0, "this GPU has no clusters");
+#endif
+  }
+
   // What the thread of the same warp has whose number differs in the bits of `distance`.
   template <class T>
   __device__ T Swap(T own, int distance) const {

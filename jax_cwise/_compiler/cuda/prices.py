@@ -22,6 +22,8 @@ _SLOWDOWN_BY_SPILLS = 3
 _MARGIN_FOR_A_TEAM = 1.3  # The estimate for a lone thread is the surer one.
 _LARGEST_QUICK_TEAM = 256  # A larger one waits longer at each barrier.
 _CYCLES_OF_A_SHUFFLE, _CYCLES_OF_AN_EXCHANGE = 28, 50
+_CYCLES_OF_A_CLUSTERS_BARRIER = 900
+_BYTES_PER_CYCLE_OF_A_PROCESSOR = 40  # From the L2 cache.
 _CYCLES_OF_A_LOAD = 14  # For a weight, among others that are in flight.
 # Lone threads all load the same weight. A team may touch 32 cache lines, at four loads each.
 _INSTRUCTIONS_OF_A_LOAD, _INSTRUCTIONS_OF_A_TEAMS_LOAD = 2, 48
@@ -83,6 +85,14 @@ def time_after_lowering(program: Program) -> float:
     return cost.OUR_LAUNCH + max(time, moved / cost.BYTES_PER_MICROSECOND)
 
 
+def cycles_in_a_lone_block(statement: language.Statement, team_size: int) -> float:
+    """Returns a statement's time, if its team has a processor to itself."""
+    if isinstance(statement, Load) and statement.memory.space in (Space.OPERAND, Space.SCRATCH):
+        return team_size * statement.memory.dtype.itemsize / _BYTES_PER_CYCLE_OF_A_PROCESSOR
+    issuing = size_of(statement) * max(LATENCY, _crowding(1, team_size))
+    return issuing + _cycles_of_waiting(statement)
+
+
 def transactions_for(memory: Memory, offsets: np.ndarray) -> float:
     """A warp reads one cache line at a time, or one word from each bank of shared memory."""
     words = np.unique(offsets * memory.dtype.itemsize // 4)
@@ -105,7 +115,11 @@ def _cycles_of_waiting(statement: language.Statement) -> float:
     """About half of each wait overlaps with others."""
     if isinstance(statement, Compute):
         return _CYCLES_OF_A_SHUFFLE / 2 * (statement.operation == "shuffle")
-    return _CYCLES_OF_AN_EXCHANGE / 2 * isinstance(statement, language.Barrier)
+    if not isinstance(statement, language.Barrier):
+        return 0
+    if statement.across_the_cluster:
+        return _CYCLES_OF_A_CLUSTERS_BARRIER
+    return _CYCLES_OF_AN_EXCHANGE / 2
 
 
 def _bytes_moved_by(statement: language.Statement, team_size: int) -> float:

@@ -19,7 +19,7 @@ _SOURCE = """\
 namespace cwise {{
 
 {arrays}
-extern "C" __global__ void __launch_bounds__({block_size}, 1)
+extern "C" __global__ void {cluster}__launch_bounds__({block_size}, 1)
 cwise_fused(const __grid_constant__ Arrays arrays) {{
   const Position thread = Position{{blockIdx.x}} * {block_size} + threadIdx.x;
   AwaitPreviousKernel(false);
@@ -41,6 +41,7 @@ def render(program: Program, fields: Mapping[Memory, records.Field], block_size:
     writer = _SourceWriter(program, {x: f"arrays.{field.name}" for x, field in fields.items()})
     return _SOURCE.format(
         arrays=records.declare("Arrays", list(fields.values())),
+        cluster=f"__cluster_dims__({program.cluster_size}, 1, 1) " * (program.cluster_size > 1),
         block_size=block_size,
         threads=program.threads,
         body=_indented([*writer.prologue(block_size), *writer.lines(program.body)]),
@@ -138,8 +139,8 @@ class _SourceWriter:
                     yield self._store(statement)
                 case language.Declare(memory):
                     yield self._declare(memory)
-                case language.Barrier():
-                    yield "team.Wait();"
+                case language.Barrier(across_the_cluster):
+                    yield "team.WaitForTheCluster();" if across_the_cluster else "team.Wait();"
                 case language.ExitUnless(predicate):
                     yield f"if (!{self._name(predicate)}) break;"
                 case Repeat():

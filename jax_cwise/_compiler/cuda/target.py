@@ -9,6 +9,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from jax_cwise._compiler.cuda import compiler, launch, prices, records, renderer, shared_memory
+from jax_cwise._compiler.cuda.clusters import spread_over_clusters
 from jax_cwise._compiler.cuda.prefetch import prefetch_streams
 from jax_cwise._compiler.cuda.scalars import ALL_C_TYPES
 from jax_cwise._compiler.cuda.unroll_while import unroll_while_loops
@@ -28,6 +29,7 @@ _LARGE_BLOCK = 128
 @dataclasses.dataclass
 class Cuda(Target):
     time_limit: float | None = None
+    has_clusters: bool = False
 
     platform = "cuda"
     fuses_leaves = True
@@ -51,18 +53,20 @@ class Cuda(Target):
     caution = 2
     host_wait = 50  # The host must see the predicate, and so cannot run ahead of the GPU.
 
-    last_passes = (
-        shared_memory.allocate_shared_memory,
-        shared_memory.insert_barriers,
-        unroll_while_loops,
-        prefetch_streams,
-    )
-
     time_of_instructions = staticmethod(prices.time_of_instructions)
     time_before_lowering = staticmethod(prices.time_before_lowering)
     transactions_for = staticmethod(prices.transactions_for)
     registers_for = staticmethod(prices.registers_for)
     launch = staticmethod(launch.call)
+
+    def __post_init__(self) -> None:
+        self.last_passes = (
+            *[spread_over_clusters] * self.has_clusters,
+            shared_memory.allocate_shared_memory,
+            shared_memory.insert_barriers,
+            unroll_while_loops,
+            prefetch_streams,
+        )
 
     def registers_for_state(self, team_size: int) -> int:
         return prices.registers_of_a_thread(team_size) * 3 // 4  # The rest are needed to compute.

@@ -171,7 +171,9 @@ def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
     yield f"loop {number}: {steps}; {rows}; state: {loop.state}; registers: about {loop.registers}"
     if line := verdicts.users_line(loop.loop):
         yield f"  from {line}"
-    if loop.scratch_arrays:
+    if loop.cluster_size > 1:
+        yield f"  {loop.cluster_size} such teams share out each row's long sums"
+    elif loop.scratch_arrays:
         yield f"  arrays in scratch memory, which is slower: {loop.scratch_arrays}"
     if sums := sum(bool(result.summed_axes) for result in loop.results):
         yield f"  sums over rows, which XLA finishes afterwards: {sums}"

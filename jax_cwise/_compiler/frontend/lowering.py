@@ -5,7 +5,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from jax_cwise._compiler import passes
-from jax_cwise._compiler.cuda import nvrtc
+from jax_cwise._compiler.cuda import clusters, nvrtc
 from jax_cwise._compiler.cuda.target import TIME_LIMIT_BESIDE_A_DISPLAY, Cuda
 from jax_cwise._compiler.frontend import caller, cpu, execute, explain, graphs, repeats
 from jax_cwise._compiler.ir.graph import Jaxpr
@@ -27,7 +27,10 @@ def lower(
     implementation: Any,
 ) -> Any:
     def make_plan() -> Plan:
-        target = Cuda(TIME_LIMIT_BESIDE_A_DISPLAY if routes.has_time_limit(ctx) else None)
+        time_limit = TIME_LIMIT_BESIDE_A_DISPLAY if routes.has_time_limit(ctx) else None
+        target = Cuda(
+            time_limit, has_clusters=clusters.CAPABILITIES.issuperset(routes.targets(ctx))
+        )
         setting = caller.setting(ctx, args, reuse, implementation)
         return passes.make_plan(call_jaxpr, setting, target)
 

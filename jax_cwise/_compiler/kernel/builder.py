@@ -26,7 +26,7 @@ class _Scope:
 class Builder:
     """Raises a `Refusal` as soon as the program has more than `most_instructions`."""
 
-    def __init__(self, most_instructions: int) -> None:
+    def __init__(self, most_instructions: float) -> None:
         self._most_instructions, self._size = most_instructions, 0
         self._scopes = [_Scope(is_a_loop=False)]
         self._depths: dict[Scalar, int] = {}  # The depth of the scope that defines each scalar.
@@ -143,6 +143,7 @@ class Builder:
         firsts: Sequence[Scalar],
         unrolls: bool = False,
         is_parallel: bool = False,
+        combiner: str | None = None,
     ) -> list[Scalar]:
         """Like `lax.fori_loop(0, count, step, firsts)`."""
         if unrolls or (count < 2 and not is_parallel):
@@ -154,7 +155,9 @@ class Builder:
         with self.block(is_a_loop=True, arguments=[counter, *currents]) as body:
             nexts = step(counter, currents)
         variables = list(map(language.Variable, firsts, currents, nexts, lasts))
-        self.add(language.Repeat(variables, body, counter, is_parallel=is_parallel))
+        self.add(
+            language.Repeat(variables, body, counter, is_parallel=is_parallel, combiner=combiner)
+        )
         return lasts
 
     def nested_loops(
@@ -163,6 +166,7 @@ class Builder:
         step: Callable[[Sequence[Index], Sequence[Scalar]], list[Scalar]],
         firsts: Sequence[Scalar] = (),
         is_parallel: bool = False,
+        combiner: str | None = None,
     ) -> list[Scalar]:
         """Takes a step for each index into the shape, in row-major order."""
         if not shape:
@@ -171,7 +175,9 @@ class Builder:
         def inside(number: int | Scalar, totals: Sequence[Scalar]) -> list[Scalar]:
             return self.nested_loops(shape[1:], lambda rest, x: step((number, *rest), x), totals)
 
-        return self.counted_loop(shape[0], inside, firsts, is_parallel=is_parallel)
+        return self.counted_loop(
+            shape[0], inside, firsts, is_parallel=is_parallel, combiner=combiner
+        )
 
     def only_if(self, predicates: Sequence[Scalar], write: Callable[[], object]) -> None:
         if not predicates:

@@ -117,6 +117,8 @@ class Declare(NamedTuple):
 class Barrier(NamedTuple):
     """Makes each thread of a team wait for the others."""
 
+    across_the_cluster: bool = False  # It waits for the other teams of its row too.
+
 
 class Variable(NamedTuple):
     """A loop-carried scalar: before the loop, in the body, at the body's end, and afterwards."""
@@ -153,6 +155,8 @@ class Repeat(NamedTuple):
     prefetch: Prefetch = Prefetch()
     # No thread touches in the loop what another writes in it, so it needs no barrier inside.
     is_parallel: bool = False
+    # If the whole team is taking sums here, their operation. Each variable starts at its identity.
+    combiner: str | None = None
 
 
 class ExitUnless(NamedTuple):
@@ -186,6 +190,9 @@ class Program(NamedTuple):
     results: Sequence[Memory] = ()
     overwritten: int = 0  # This many of the last results take the buffers of the last operands.
     shared_offsets: Mapping[Memory, int] = {}  # Each array's first byte in a team's shared memory.
+    cluster_size: int = (
+        1  # The teams of one row. If there are several, the last coordinate is theirs.
+    )
 
     @property
     def grid(self) -> tuple[int, ...]:

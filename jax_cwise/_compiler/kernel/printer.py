@@ -50,8 +50,8 @@ class _ProgramPrinter:
                 yield f"{self._element(memory, offset)} = {names([value])}{condition}"
             case language.Declare(memory):
                 yield f"declare {names([memory])}: {memory.dtype}[{memory.size}]"
-            case language.Barrier():
-                yield "barrier"
+            case language.Barrier(across_the_cluster):
+                yield "barrier" + " across the cluster" * across_the_cluster
             case language.ExitUnless(predicate):
                 yield f"exit unless {names([predicate])}"
             case language.Repeat(variables, body, counter, reverse, unrolling, prefetch):

@@ -62,6 +62,7 @@ def node_for(
         loop.is_a_region,
         rows.grid,
         rows.team_size,
+        program.cluster_size,
         sum(rows.size_in_a_row(carry.current) for carry in loop.carries),
         target.registers_for(program.body),
         profit.launches_of_xla(loop),

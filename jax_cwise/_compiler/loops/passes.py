@@ -189,7 +189,7 @@ class _Draft:
             except Refusal as refusal:
                 if refusal.obstacle not in _TOO_LARGE or rows is last:
                     raise
-        for rival in choice.rivals_of(rows, target):
+        for rival in choice.rivals_of(rows, self.lowered.program.cluster_size > 1, target):
             with contextlib.suppress(Refusal):
                 if (
                     other := self._lowered_for(rival, most)
@@ -212,7 +212,10 @@ class _Draft:
 
     def emit(self) -> Any:
         boundary, target, time = self.boundary, self.target, self.lowered.time
-        gain = profit.least_gain(*self.as_xla_has_it, 2 * time if self.lockstep else time, target)
+        in_all = (2 * time if self.lockstep else time) + profit.time_to_prepare(
+            self.earlier, target
+        )
+        gain = profit.least_gain(*self.as_xla_has_it, in_all, target)
         if gain < target.least_gain and not self.setting.is_forced:
             raise Refusal(Obstacle.NO_GAIN, detail=(gain, target.least_gain))
         if target.time_limit is not None and time > target.time_limit:

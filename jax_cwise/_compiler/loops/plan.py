@@ -41,6 +41,7 @@ class LoopPlan:
     is_a_region: bool
     grid: tuple[int, ...]
     team_size: int
+    cluster_size: int
     state: int  # The numbers that a row carries.
     registers: int
     replaced: int  # The launches that XLA would have spent.

@@ -22,6 +22,12 @@ def least_gain(loop: Loop, rows: Rows, microseconds: float, target: Target) -> f
     return theirs * target.xla_idling ** _levels_that_idle(loop, rows) / ours
 
 
+def time_to_prepare(nodes: Iterable[Node], target: Target) -> float:
+    """Returns the time of the launches with which XLA lays out a kernel's constants."""
+    unfused = (x for x in nodes if not x.info.is_elementwise and x.name not in labels.MOVES)
+    return sum(target.xla_launch_in_a_loop for _ in unfused)
+
+
 def _levels_that_idle(equation: Equation, rows: Rows) -> int:
     """Returns the depth to which the while_loops whose rows stop one by one are nested."""
     if isinstance(equation, Node):

@@ -21,10 +21,11 @@ def sweep(
     shape: Sequence[int],
     visit: Visit,
     totals: Sequence[Scalar] = (),
+    combiner: str | None = None,
 ) -> list[Scalar]:
     """Visits each element once, with `member.bound` threads. No visit may read another's store."""
     if not shape:
-        return sweep(builder, member, (1,), lambda _, *rest: visit((), *rest), totals)
+        return sweep(builder, member, (1,), lambda _, *rest: visit((), *rest), totals, combiner)
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= member.bound)
     length, rest = shape[axis], shape[axis + 1 :]
     chunk = min(member.bound // math.prod(rest), length)
@@ -41,4 +42,4 @@ def sweep(
         return visit([*index[:-1], start.plus(along), *inner], is_mine, totals)
 
     counts = *shape[:axis], math.ceil(length / chunk)
-    return builder.nested_loops(counts, visit_a_chunk, totals, is_parallel=True)
+    return builder.nested_loops(counts, visit_a_chunk, totals, is_parallel=True, combiner=combiner)

@@ -96,7 +96,7 @@ def teams_to_try(loop: Loop, rows: Rows, most_instructions: int, target: Target)
     return sorted(fitting, key=lambda x: estimates.time_of(loop, x, target))[:_MOST_TEAMS_TO_TRY]
 
 
-def rivals_of(rows: Rows, target: Target) -> list[Rows]:
+def rivals_of(rows: Rows, has_a_cluster: bool, target: Target) -> list[Rows]:
     """Returns other teams to try: one as wide as a shuffle, and neighbours for wide arrays."""
 
     def has_wide_arrays(size: int) -> bool:
@@ -105,7 +105,7 @@ def rivals_of(rows: Rows, target: Target) -> list[Rows]:
 
     own, sizes = rows.team_size, {max(rows.team_size, target.shuffle_width)}
     if has_wide_arrays(own // 2):
-        sizes.add(2 * own if has_wide_arrays(own) else own // 2)
+        sizes.add(2 * own if has_wide_arrays(own) and not has_a_cluster else own // 2)
     others = sorted(sizes.intersection(target.team_sizes) - {own}) if own > 1 else []
     return [_with_teams(rows, size, target) for size in others]
 

@@ -96,7 +96,8 @@ class _TeamReduction:
                     team.where(is_mine, team.apply(self.combiner, oldest, term), oldest),
                 ]
 
-            parts = wide.sweep(team, team.lane, shape, visit, [self._identity] * _RUNNING_TOTALS)
+            zeros = [self._identity] * _RUNNING_TOTALS
+            parts = wide.sweep(team, team.lane, shape, visit, zeros, self.combiner)
             return team.chain(self.combiner, parts)
         terms = map(self._term, *map(team.my_elements, operands))
         pairs = zip(team.rounds(shape), terms, strict=True)
@@ -151,7 +152,11 @@ class _TeamReduction:
         if hoisted or whole_steps < 2 or (is_short and not any(isinstance(x, Lazy) for x in lines)):
             terms = list(map(terms_of, range(whole_steps)))
         else:
-            terms = [team.counted_loop(whole_steps, accumulate, zeros, is_parallel=True)]
+            terms = [
+                team.counted_loop(
+                    whole_steps, accumulate, zeros, is_parallel=True, combiner=self.combiner
+                )
+            ]
         if length % group_size:
             last = lanes.rounds(team, member, length)[-1]
             rest = terms_at(Offset(last.first).plus(last.member))
