@@ -7,7 +7,7 @@ import jax
 
 from jax_cwise._core import native
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # A program from an export or the compilation cache must find its targets without being lowered.
 native.why_not_registered()

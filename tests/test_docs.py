@@ -40,7 +40,7 @@ def test_page(page, tmp_path, monkeypatch, capsys):
     """Its Python blocks run in order, its plans have kernels, and its links lead to files."""
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+    for block in re.findall(r"```python[^\n]*\n(.*?)```", text, re.DOTALL):
         exec(block, names)
     if re.search(r"print\(\w+\.explain", text):
         assert re.search(r"(kernel|loop) 1: ", capsys.readouterr().out)

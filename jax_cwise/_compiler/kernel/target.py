@@ -88,6 +88,8 @@ class Target(abc.ABC):
     gain_from_caches: float = 1  # In speed, for what XLA reads again at every step.
     bytes_that_xla_compiles_whole: int = 0  # A loop whose body makes no more has cheap launches.
     caution: float  # A gain is usually this many times its low estimate.
+    # The most by which lowering a loop can raise the estimate of its gain, if that is known.
+    most_underestimate: float | None = None
     host_wait: float  # For a `cond` that follows a kernel.
 
     last_passes: Sequence[KernelPass]

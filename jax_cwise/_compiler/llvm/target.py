@@ -71,6 +71,7 @@ class Cpu(Target):
     gain_from_caches = 3
     bytes_that_xla_compiles_whole = 400
     caution = 1.8
+    most_underestimate = 3.5
     host_wait = 1
 
     def __post_init__(self) -> None:

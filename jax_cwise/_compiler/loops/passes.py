@@ -37,7 +37,7 @@ from jax_cwise._compiler.loops.nest import (
     structure,
 )
 from jax_cwise._compiler.loops.nest.dead_code import without_dead_code
-from jax_cwise._compiler.loops.rows import axes, choice, fission, sharding
+from jax_cwise._compiler.loops.rows import axes, choice, estimates, fission, sharding
 from jax_cwise._compiler.loops.rows.layout import Rows
 from jax_cwise._compiler.loops.rows.verifier import check_rows
 from jax_cwise._compiler.loops.stopping import checks, counts, lockstep, time_limit, votes
@@ -182,6 +182,11 @@ class _Draft:
         loop, target, equations = self.boundary.loop, self.target, _equations_in(self.node)
         most = target.most_instructions + target.instructions_per_equation * equations
         *others, last = choice.teams_to_try(loop, self.rows, most, target)
+        if target.most_underestimate and not self.setting.is_forced:  # Lowering takes seconds.
+            time = estimates.time_of(loop, (*others, last)[0], target)
+            gain = profit.least_gain(*self.as_xla_has_it, time, target)
+            if gain * target.most_underestimate < target.least_gain:
+                raise Refusal(Obstacle.NO_GAIN, detail=(gain, target.least_gain))
         for rows in (*others, last):
             try:
                 self.lowered = self._lowered_for(rows, most)
