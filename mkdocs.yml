@@ -24,6 +24,7 @@ nav:
   - Guides:
       - guides/scans.md
       - guides/libraries.md
+      - guides/samplers.md
       - guides/optax.md
       - guides/nnx.md
       - guides/equinox.md

@@ -79,7 +79,7 @@ def test_the_manual_follows_a_loop_through_every_pass(caplog):
     logged = [x.args for x in caplog.records if x.name == "jax_cwise.passes"]
     shown = {name: listing.strip() for name, listing in reversed(logged)}
 
-    for one_pass in (*passes.PASSES, *passes.KERNEL_PASSES, *Cuda.last_passes):
+    for one_pass in (*passes.PASSES, *passes.KERNEL_PASSES, *Cuda().last_passes):
         assert one_pass.__name__ in shown and f"**`{one_pass.__name__}`**" in text
     listings = dict(re.findall(r'```text title="(\w+)"\n(.*?)\n```', text, re.DOTALL))
     del listings["import"]  # That one is JAX's to change.

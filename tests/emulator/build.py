@@ -33,6 +33,7 @@ def for_the_host(cuda):
 
     asm = r'asm(?: volatile)?\("(?P<opcode>[\w.]+)[^"]*"(?P<operands>.*?)\);'
     cuda = re.sub(asm, call, cuda, flags=re.DOTALL)
+    cuda = re.sub(r"__shared__ \w+ (\w+)\[.*;", r"\g<0> emulator::UseShared(\1, sizeof \1);", cuda)
     return re.sub(r"__grid_constant__ (.+) (\w+)(?=[,)])", r"\1& \2", cuda)
 
 

@@ -6,10 +6,13 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cfenv>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
+#include <vector>
 
 #include "device.h"
 
@@ -21,7 +24,7 @@ namespace {
 
 constexpr unsigned kWarp = 32, kMostThreads = 1024, kStackBytes = 256 << 10;
 
-enum class Waits { kForWarp, kForBlock, kForNextBlock };
+enum class Waits { kForWarp, kForBlock, kForCluster, kForNextBlock };
 
 // For __builtin_setjmp, which unlike swapcontext makes no system call. Functions that jump
 // are `noipa`, or their callers would expect registers to survive.
@@ -38,6 +41,15 @@ struct Fibre {
 Fibre fibres[kMostThreads];
 Resume scheduler;
 const std::function<void()>* current_kernel;
+char *shared_begin, *shared_end;
+
+// A block that waits for the others of its cluster.
+struct Suspended {
+  unsigned number;
+  std::vector<Fibre> threads;
+  std::vector<char> shared;
+};
+std::vector<Suspended> suspended;
 
 [[gnu::noipa]] void JumpTo(Resume resume) { __builtin_longjmp(resume, 1); }
 
@@ -107,6 +119,24 @@ void RunBlock(unsigned warps, bool backwards) {
       if (own != first) throw std::runtime_error("a warp missed __syncthreads");
     }
   }
+  if (fibres[0].waits == Waits::kForCluster) {
+    suspended.push_back({block.x, std::vector<Fibre>(warps * kWarp), {shared_begin, shared_end}});
+    std::swap_ranges(fibres, fibres + warps * kWarp, suspended.back().threads.begin());
+    for (unsigned i = 0; i < warps * kWarp; ++i) fibres[i].waits = Waits::kForNextBlock;
+  }
+}
+
+// Each round takes every block to its next barrier, in the opposite order to the last round.
+void FinishClusters(unsigned warps) {
+  while (!suspended.empty()) {
+    std::vector<Suspended> round = std::exchange(suspended, {});
+    for (auto next = round.rbegin(); next != round.rend(); ++next) {
+      block.x = next->number;
+      std::swap_ranges(next->threads.begin(), next->threads.end(), fibres);
+      std::copy(next->shared.begin(), next->shared.end(), shared_begin);
+      RunBlock(warps, block.x % 2);
+    }
+  }
 }
 
 // XLA's CPU threads flush subnormal numbers to zero, and a GPU does not.
@@ -122,6 +152,13 @@ struct DefaultFloats {
 }  // namespace
 
 void SyncBlock() { Wait(Waits::kForBlock); }
+
+void SyncCluster() { Wait(Waits::kForCluster); }
+
+void UseShared(void* memory, unsigned bytes) {
+  shared_begin = static_cast<char*>(memory);
+  shared_end = shared_begin + bytes;
+}
 
 const unsigned long long* ExchangeInWarp(unsigned members, unsigned long long value) {
   // Two sets, since a thread may give its next value before another has read this one.
@@ -144,6 +181,8 @@ void RunGrid(unsigned blocks, unsigned threads, bool starts_early,
   const std::lock_guard lock(one_at_a_time);
   const DefaultFloats default_floats;
   current_kernel = &kernel;
+  suspended.clear();
+  UseShared(nullptr, 0);
   for (Fibre& fibre : fibres) {
     if (fibre.waits != Waits::kForNextBlock) fibre.stack.reset();  // The last grid failed.
     fibre.exchanges = 0;
@@ -152,6 +191,7 @@ void RunGrid(unsigned blocks, unsigned threads, bool starts_early,
   for (unsigned parity : {0, 1}) {
     for (block.x = parity; block.x < blocks; block.x += 2) RunBlock(threads / kWarp, parity);
   }
+  FinishClusters(threads / kWarp);
   if (starts_early && !fibres[0].awaited) {
     throw std::runtime_error("the kernel may start early, but does not await the one before it");
   }

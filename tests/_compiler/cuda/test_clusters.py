@@ -1,6 +1,6 @@
-"""A few wide rows, each with a cluster of blocks. The emulator runs one block at a time, so only a
-GPU can check their values."""
+"""A few wide rows, each with a cluster of blocks."""
 
+import emulator
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from loop_helpers import assert_agree, integers, normal, teams_of
 
 import jax_cwise as cwise
 from jax_cwise._compiler.cuda import clusters, nvrtc, prices
-from jax_cwise._core import routes
+from jax_cwise._core import native, routes
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("kernels_for_short_loops")]
 SHARED = "such teams share out"
@@ -72,17 +72,25 @@ def a_wide_state(rows, length):
 PROGRAMS = regressions, rows_that_stop, sums_in_branches, a_wide_state
 
 
-@pytest.mark.gpu
+@pytest.fixture
+def a_card_with_clusters(monkeypatch):
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(routes, "targets", lambda _: emulator.CAPABILITIES)
+        monkeypatch.setattr(clusters, "CAPABILITIES", frozenset(emulator.CAPABILITIES))
+    elif not clusters.CAPABILITIES.issuperset(native.capabilities(jax.devices())):
+        pytest.skip("this GPU has no clusters")
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize(("rows", "length", "team"), [(1, 9001, 64), (20, 20_480, 256)])
-def test_values_agree_and_repeat(free_exchanges, program, rows, length, team):
+@pytest.mark.parametrize(("rows", "length", "team"), [(1, 9001, 64), (15, 10_240, 128)])
+def test_values_agree_and_repeat(a_card_with_clusters, free_exchanges, program, rows, length, team):
     f, args = program(rows, length)
+    repeats = 20 if jax.default_backend() == "gpu" else 1  # Only a real race is left to chance.
     with teams_of(team):
         jitted = cwise.jit(f, donate_argnums=0)
-        if SHARED not in (report := jitted.explain(*args)):
-            assert "H100" not in (kind := jax.devices()[0].device_kind), report
-            pytest.skip(f"{kind} has no clusters")
-        first, *others = (jitted(*map(jnp.array, args)) for _ in range(20))
+        assert SHARED in jitted.explain(*args)
+        first, *others = (jitted(*map(jnp.array, args)) for _ in range(1 + repeats))
     assert_agree(first, jax.jit(f)(*args), 1e-4)
     for other in others:
         jax.tree.map(np.testing.assert_array_equal, other, first)

@@ -7,6 +7,7 @@
 #define __global__
 #define __noinline__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static  // Blocks run one at a time.
 
 namespace emulator {
@@ -17,6 +18,9 @@ struct Position {
 extern Position thread, block;
 
 void SyncBlock();
+void SyncCluster();
+// A block that waits for its cluster must get these bytes back as it left them.
+void UseShared(void* memory, unsigned bytes);
 // Waits for the members, and returns the value that each of them gave, by its lane.
 const unsigned long long* ExchangeInWarp(unsigned members, unsigned long long value);
 void AwaitPreviousKernel();
@@ -176,6 +180,8 @@ inline void st_global_v4_b32(Word64 address, unsigned a, unsigned b, unsigned c,
 }
 
 inline void prefetch_global_L2(Word64 address) { (void)*reinterpret_cast<volatile char*>(address); }
+inline void barrier_cluster_arrive_aligned() {}
+inline void barrier_cluster_wait_aligned() { emulator::SyncCluster(); }
 inline void griddepcontrol_wait() { emulator::AwaitPreviousKernel(); }
 inline void griddepcontrol_launch_dependents() {}
 
