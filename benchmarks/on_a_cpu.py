@@ -10,6 +10,7 @@ from typing import Any
 import contest
 import cpu_settings
 import jax
+import library_table
 import loop_contest
 import loop_tables
 import numpy as np
@@ -121,7 +122,11 @@ def main() -> None:
         print(f"[{len(results)}/{len(names)}]", *_row(name, results[name]), sep=" | ", flush=True)
     print(speeds(results))
     if given.json:
-        stored = {"cpu": results, **workers.setting()}
+        stored = {
+            "cpu": results,
+            "versions": library_table.versions_for(names),
+            **workers.setting(),
+        }
         given.json.write_text(json.dumps(stored, default=dataclasses.asdict))
 
 

@@ -4,6 +4,7 @@ Where several files have a program or a case, the last one counts.
 """
 
 import argparse
+import collections
 import functools
 import json
 import pathlib
@@ -14,6 +15,8 @@ from typing import Any
 import against_peers
 import against_stan
 import case_tables
+import guide_scripts
+import library_table
 import loop_contest
 import loop_tables
 import on_a_cpu
@@ -25,14 +28,21 @@ from contest import Figures
 from programs import PROGRAMS
 
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
+_OF_PLAIN_NUMBERS = "first_calls", "stan", "scripts"  # The other tables are of `Figures`.
 
 
 def _setting(stored: Any) -> str:
     return f"Measured on {stored['date']}: {stored['device']}, JAX {stored['jax']}."
 
 
-def _settings(runs: list[Any]) -> str:
-    return " ".join(dict.fromkeys(map(_setting, runs)))
+def _settings(runs: list[Any], key: str, names: Iterable[str]) -> str:
+    """Gives the setting that most of the programs had, and names those that had another."""
+    last = {name: _setting(stored) for stored in runs for name in stored[key]}
+    programs = collections.defaultdict(list)
+    for name in names:
+        programs[last[name]].append(f"`{name}`")
+    usual, *others = sorted(programs, key=lambda x: -len(programs[x]))
+    return " ".join([usual, *(f"{x[:-1]}, for {', '.join(programs[x])}." for x in others)])
 
 
 def _by_program(runs: list[Any], key: str, order: Iterable[str]) -> dict[str, Any]:
@@ -49,12 +59,23 @@ def _as_figures(stored: dict[str, Any]) -> dict[str, dict[str, Figures]]:
 
 def _section(runs: list[Any], kind: str, suite: str) -> str | None:
     """Returns a section of the page of tables, or None if no run has figures for it."""
+    if kind == "libraries":
+        return _libraries(runs)
     key, order, write = _tables(suite or "loops")[kind]
     runs = [x for x in runs if isinstance(x.get(key), dict) and x[key].keys() & order]
     if not (measured := _by_program(runs, key, order)):
         return None
-    has_figures = key not in ("first_calls", "stan")
-    return f"{_settings(runs)}\n\n{write(_as_figures(measured) if has_figures else measured)}"
+    text = write(measured if key in _OF_PLAIN_NUMBERS else _as_figures(measured))
+    return f"{_settings(runs, key, measured)}\n\n{text}"
+
+
+def _libraries(runs: list[Any]) -> str | None:
+    versions = {name: x for stored in runs for name, x in stored.get("versions", {}).items()}
+    on_a_cpu, on_a_gpu = (
+        _as_figures(_by_program([x for x in runs if key in x], key, library_table.PROGRAMS))
+        for key in ("cpu", "loops")
+    )
+    return library_table.libraries(on_a_cpu, on_a_gpu, versions) if versions else None
 
 
 def _tables(suite: str) -> dict[str, tuple[str, Iterable[str], Callable[[Any], str]]]:
@@ -70,6 +91,7 @@ def _tables(suite: str) -> dict[str, tuple[str, Iterable[str], Callable[[Any], s
         "cpu": ("cpu", on_a_cpu.SUITES[suite], on_a_cpu.speeds),
         "cpu_peers": ("cpu_peers", against_peers.ON_A_CPU, against_peers.peers),
         "stan": ("stan", against_stan.MODELS, against_stan.table),
+        "scripts": ("scripts", guide_scripts.SCRIPTS, guide_scripts.table),
     }
 
 

@@ -1,7 +1,9 @@
 """The benchmark program works. Its targets are not tested: they depend on the machine."""
 
+import importlib.metadata
 import json
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -164,6 +166,25 @@ def test_every_whole_program_returns_the_state_that_it_takes(monkeypatch, standa
         program = build(True)
         state, _ = jax.eval_shape(program.make_step(lambda f: f), program.state, program.batch)
         assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, program.state), name
+
+
+@pytest.mark.llvm
+def test_the_table_of_libraries_has_their_versions_and_speeds(tmp_path):
+    stored, page = tmp_path / "cpu.json", tmp_path / "tables.md"
+    page.write_text("<!-- report.py: libraries -->\n<!-- end -->\n")
+    options = "curve-fits", "--tiny", "--seconds=0", "--json", stored
+    subprocess.run([sys.executable, PROGRAM.with_name("on_a_cpu.py"), *options], check=True)
+    command = [sys.executable, PROGRAM.with_name("report.py"), stored, "--docs", tmp_path]
+    subprocess.run(command, check=True)
+    library = f"optimistix {importlib.metadata.version('optimistix')}"
+    assert re.search(rf"\| {library} \| .*`curve-fits`.* \| not timed \|", page.read_text())
+
+
+@pytest.mark.slow
+def test_a_guides_script_is_timed_with_and_without_kernels():
+    command = [sys.executable, PROGRAM.with_name("guide_scripts.py"), "optimistix", "--runs=1"]
+    name, *seconds = subprocess.check_output(command, text=True).splitlines()[-1].split("|")[1:-1]
+    assert name.strip() == "`optimistix_fits.py`" and [float(x) > 0 for x in seconds] == [True] * 2
 
 
 @pytest.mark.llvm

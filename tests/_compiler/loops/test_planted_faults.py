@@ -11,7 +11,6 @@ from loop_helpers import teams_of
 
 import jax_cwise as cwise
 from jax_cwise._compiler.cuda import shared_memory
-from jax_cwise._compiler.cuda.target import Cuda
 from jax_cwise._compiler.loops.lowering import arrays, rules
 from jax_cwise._compiler.loops.rows import axes, choice
 from jax_cwise._compiler.loops.rows.partial_sums import PartialSums
@@ -55,8 +54,7 @@ def drop_elements(monkeypatch):
 
 
 def omit_barriers(monkeypatch):
-    passes = [x for x in Cuda.last_passes if x is not shared_memory.insert_barriers]
-    monkeypatch.setattr(Cuda, "last_passes", passes)
+    monkeypatch.setattr(shared_memory, "insert_barriers", lambda program: program)
 
 
 @pytest.mark.parametrize(
