@@ -26,7 +26,7 @@ class Info:
     details: dict[str, str]
 
     def __repr__(self) -> str:
-        lines = {**self.details, "implementation": f"{self.implementation}, as {self.reason}"}
+        lines = {**self.details, "ops run with": f"{self.implementation}, as {self.reason}"}
         width = max(map(len, lines))
         return "\n".join(f"{label:{width}}  {text}" for label, text in lines.items())
 
@@ -49,8 +49,8 @@ def info() -> Info:
         "jax": f"{jax.__version__}, jaxlib {version('jaxlib')}",
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
-        **_build(),
         "CPU loops": _loops_on_the_cpu(),
+        **_build(has_a_gpu=bool(native.capabilities(devices))),
     }
     if not native.capabilities(devices):
         advice = "On a machine with one, install the cuda13 or cuda12 extra."
@@ -71,14 +71,15 @@ def _describe(device: jax.Device) -> str:
     return device.device_kind + (f" (architecture {gpu})" if gpu else "")
 
 
-def _build() -> dict[str, str]:
+def _build(has_a_gpu: bool) -> dict[str, str]:
     ffi = f"jaxlib has {native.dotted(native.jaxlib_ffi_version())}"
     if reason := native.why_not_registered():
-        return {"kernels": f"unavailable, as {reason}", "FFI": ffi}
+        status = f"unavailable, as {reason}" if has_a_gpu else "none, and only a GPU needs them"
+        return {"GPU kernels": status, "FFI": ffi}
     module = native.kernels()
     driver = module.driver_version()
     return {
-        "kernels": f"CUDA {native.cuda_release(module.cuda_version)}, for {module.architectures}",
+        "GPU kernels": f"CUDA {native.cuda_release(module.cuda_version)}, for {module.architectures}",
         "driver": f"supports CUDA {native.cuda_release(driver)}" if driver else "none",
         "NVRTC": nvrtc.why_unavailable() or native.dotted(nvrtc.version()),
         "FFI": f"built for {native.dotted(module.ffi_version)}, {ffi}",

@@ -82,14 +82,15 @@ class Target(abc.ABC):
     xla_slowdown: float = 1  # XLA takes this many times as long as a kernel over arithmetic.
     # Under XLA, all rows of a while_loop take as many steps as the slowest. That costs this factor.
     xla_idling: float = 1
-    xla_per_term: float = (
-        0  # For each index of a gather or scatter, and each term of a strided sum.
-    )
+    # For each index of a gather or scatter, and each term of a strided sum.
+    xla_per_term: float = 0
+    xla_per_hash: float = 0  # For each random word or key.
     gain_from_caches: float = 1  # In speed, for what XLA reads again at every step.
     bytes_that_xla_compiles_whole: int = 0  # A loop whose body makes no more has cheap launches.
     caution: float  # A gain is usually this many times its low estimate.
     # The most by which lowering a loop can raise the estimate of its gain, if that is known.
     most_underestimate: float | None = None
+    makes_keys_in_steps: bool = False  # Whether a kernel splits keys faster than XLA does.
     host_wait: float  # For a `cond` that follows a kernel.
 
     last_passes: Sequence[KernelPass]

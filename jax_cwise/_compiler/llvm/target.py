@@ -68,10 +68,12 @@ class Cpu(Target):
     xla_slowdown = 4  # Its values go through memory, and mostly on one core.
     xla_idling = 1.5
     xla_per_term = 2.5e-4
+    xla_per_hash = 3e-3  # Its rounds are a loop, with every word going through memory.
     gain_from_caches = 3
     bytes_that_xla_compiles_whole = 400
     caution = 1.8
     most_underestimate = 3.5
+    makes_keys_in_steps = True
     host_wait = 1
 
     def __post_init__(self) -> None:

@@ -34,6 +34,7 @@ from jax_cwise._compiler.loops.nest import (
     own_rows,
     regions,
     residuals,
+    step_keys,
     structure,
 )
 from jax_cwise._compiler.loops.nest.dead_code import without_dead_code
@@ -95,6 +96,11 @@ class _Draft:
         loop = own_rows.with_batch_axes(self.loop, self.outside.makers, self.target.platform)
         loop = accumulators.with_sparse_updates(loop, self.outside.makers)
         self.loop = without_dead_code(loop, self.wanted)
+        return self.loop
+
+    def make_keys_in_steps(self) -> Any:
+        if self.target.makes_keys_in_steps and self.setting.mesh is None:
+            self.loop = step_keys.with_keys_made_in_each_step(self.loop, self.outside.makers)
         return self.loop
 
     def replace_checks(self) -> Any:
@@ -251,6 +257,7 @@ PASSES = (
     _Draft.expand,
     _Draft.recompute_residuals,
     _Draft.simplify_indexing,
+    _Draft.make_keys_in_steps,
     _Draft.replace_checks,
     _Draft.replace_votes,
     _Draft.limit_time,

@@ -74,14 +74,15 @@ def _time_of_xla(loop: Loop, shards: int, target: Target) -> float:
         sum(x.whole.bytes for x in (*loop.reads, *loop.writes)) + again / target.gain_from_caches
     )
     arithmetic = target.xla_slowdown * time_of_work([loop], target, shards)
-    arithmetic += _over_a_whole_run(lambda x: _time_of_a_sum(x, target), [loop], min)
+    arithmetic += _over_a_whole_run(lambda x: _further_time_of(x, target), [loop], min)
     work = max(moved / target.bytes_per_microsecond / shards, arithmetic)
     made = sum(x.bytes for node in structure.nodes_in(loop) for x in node.outputs)
     launches = launches_of_xla(loop) * (1 if made > target.bytes_that_xla_compiles_whole else 0.1)
     return max(launches * target.xla_launch_in_a_loop, launches * target.xla_launch + work)
 
 
-def _time_of_a_sum(node: Node, target: Target) -> float:
+def _further_time_of(node: Node, target: Target) -> float:
+    """Returns what a sum, a gather or a hash costs XLA beyond its instructions."""
     if node.name == "dot_general":
         sizes = {label: x.shape[i] for label, (x, i) in labels.labelled_axes(node)}
         _, (batched, _) = node.eqn.params["dimension_numbers"]
@@ -89,6 +90,8 @@ def _time_of_a_sum(node: Node, target: Target) -> float:
         return target.time_of_xlas_product(math.prod(sizes.values()), matrices)
     if node.name in ("gather", *windows.SCATTERS):
         return target.xla_per_term * math.prod(node.inputs[1].shape[:-1])
+    if node.name in labels.HASHES:
+        return target.xla_per_hash * node.outputs[0].aval.size
     if node.name not in labels.SUMS:
         return 0
     shape, axes = node.inputs[0].shape, node.eqn.params.get("axes", ())

@@ -5,6 +5,6 @@ supported if `labels` says what it does to axes, or if it has one of the `defini
 describes gathers and scatters, and `libraries` what is known of Equinox, Diffrax and `jax.random`.
 `signs` proves that a body may take the eigenvectors of those definitions.
 
-`dead_code`, `own_rows`, `accumulators` and `residuals` simplify a nest. `overwrites` and `regions`
-prepare the graph that holds the loops.
+`dead_code`, `own_rows`, `accumulators`, `residuals` and `step_keys` simplify a nest. `overwrites`
+and `regions` prepare the graph that holds the loops.
 """
