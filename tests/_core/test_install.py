@@ -210,7 +210,7 @@ def test_the_command_reports_and_checks():
     run = python("-m", "jax_cwise")
     assert run.returncode == 0 and run.stdout.endswith("self-check: 6 of 6 passed\n")
     labels = [line.split()[0] for line in run.stdout.splitlines()]
-    assert {"jax", "devices", "kernels", "FFI", "NVRTC", "implementation"} <= set(labels)
+    assert {"jax", "devices", "CPU", "GPU", "FFI", "NVRTC", "ops"} <= set(labels)
 
 
 def test_the_command_fails_on_a_wrong_answer(monkeypatch, capsys):
