@@ -77,9 +77,9 @@ def _build(has_a_gpu: bool) -> dict[str, str]:
         status = f"unavailable, as {reason}" if has_a_gpu else "none, and only a GPU needs them"
         return {"GPU kernels": status, "FFI": ffi}
     module = native.kernels()
-    driver = module.driver_version()
+    driver, built = module.driver_version(), native.cuda_release(module.cuda_version)
     return {
-        "GPU kernels": f"CUDA {native.cuda_release(module.cuda_version)}, for {module.architectures}",
+        "GPU kernels": f"CUDA {built}, for {module.architectures}",
         "driver": f"supports CUDA {native.cuda_release(driver)}" if driver else "none",
         "NVRTC": nvrtc.why_unavailable() or native.dotted(nvrtc.version()),
         "FFI": f"built for {native.dotted(module.ffi_version)}, {ffi}",
