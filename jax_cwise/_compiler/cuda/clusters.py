@@ -55,10 +55,8 @@ class _Spreader:
         self._scratch: list[Memory] = []
 
     def run(self) -> Program:
-        program, test = (
-            self._program,
-            Compute(self._is_first, "is_below", [self._rank], {"limit": 1}),
-        )
+        program = self._program
+        test = Compute(self._is_first, "is_below", [self._rank], {"limit": 1})
         body = [test, *self._spread(program.body)]
         return program._replace(
             coordinates=[*program.coordinates, self._rank],

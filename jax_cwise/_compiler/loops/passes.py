@@ -188,11 +188,7 @@ class _Draft:
         loop, target, equations = self.boundary.loop, self.target, _equations_in(self.node)
         most = target.most_instructions + target.instructions_per_equation * equations
         *others, last = choice.teams_to_try(loop, self.rows, most, target)
-        if target.most_underestimate and not self.setting.is_forced:  # Lowering takes seconds.
-            time = estimates.time_of(loop, (*others, last)[0], target)
-            gain = profit.least_gain(*self.as_xla_has_it, time, target)
-            if gain * target.most_underestimate < target.least_gain:
-                raise Refusal(Obstacle.NO_GAIN, detail=(gain, target.least_gain))
+        self._refuse_if_hopeless(others[0] if others else last)
         for rows in (*others, last):
             try:
                 self.lowered = self._lowered_for(rows, most)
@@ -206,6 +202,15 @@ class _Draft:
                     other := self._lowered_for(rival, most)
                 ).time < _CLEARLY_QUICKER * self.lowered.time:
                     self.lowered = other
+
+    def _refuse_if_hopeless(self, rows: Rows) -> None:
+        """Lowering a large loop takes seconds, which the first estimate can sometimes save."""
+        target = self.target
+        if target.most_underestimate and not self.setting.is_forced:
+            time = estimates.time_of(self.boundary.loop, rows, target)
+            gain = profit.least_gain(*self.as_xla_has_it, time, target)
+            if gain * target.most_underestimate < target.least_gain:
+                raise Refusal(Obstacle.NO_GAIN, detail=(gain, target.least_gain))
 
     def _lowered_for(self, rows: Rows, most_instructions: int) -> emit.Lowered:
         def transformed(program: Program, kernel_passes: Iterable[KernelPass]) -> Program:
@@ -223,9 +228,7 @@ class _Draft:
 
     def emit(self) -> Any:
         boundary, target, time = self.boundary, self.target, self.lowered.time
-        in_all = (2 * time if self.lockstep else time) + profit.time_to_prepare(
-            self.earlier, target
-        )
+        in_all = time * (2 if self.lockstep else 1) + profit.time_to_prepare(self.earlier, target)
         gain = profit.least_gain(*self.as_xla_has_it, in_all, target)
         if gain < target.least_gain and not self.setting.is_forced:
             raise Refusal(Obstacle.NO_GAIN, detail=(gain, target.least_gain))
