@@ -207,7 +207,7 @@ class _Draft:
         """Lowering a large loop takes seconds, which the first estimate can sometimes save."""
         target = self.target
         if target.most_underestimate and not self.setting.is_forced:
-            time = estimates.time_of(self.boundary.loop, rows, target)
+            time = target.xla_launch + estimates.time_of(self.boundary.loop, rows, target)
             gain = profit.least_gain(*self.as_xla_has_it, time, target)
             if gain * target.most_underestimate < target.least_gain:
                 raise Refusal(Obstacle.NO_GAIN, detail=(gain, target.least_gain))

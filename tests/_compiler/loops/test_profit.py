@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from loop_helpers import integers, loops_in, normal
+from loop_helpers import assert_agree, integers, loops_in, normal
 
 import jax_cwise as cwise
 
@@ -39,3 +39,13 @@ def test_a_hopeless_loop_is_lowered_only_if_forced(caplog, implementation, is_lo
         report = f.explain(normal(500, 1024), normal(1024, 1024))
     assert ("sure to be only" in report) != is_lowered
     assert any(x.args[0] == "lower" for x in caplog.records) == is_lowered
+
+
+@pytest.mark.llvm
+def test_a_loop_with_no_arithmetic_has_a_price():
+    def f(x, y):
+        return lax.scan(lambda pair, _: (pair[::-1], None), (x, y), length=3)[0]
+
+    x, y = normal(35), normal(36)[1:]
+    assert "bug" not in cwise.jit(f).explain(x, y)
+    assert_agree(cwise.jit(f)(x, y), (y, x))
