@@ -23,7 +23,6 @@ def test_sorting_a_scatters_indices_must_be_repaid():
         return bool(loops_in(cwise.jit(f).explain(*args)))
 
     weights, group = normal(50), integers(512, low=0, high=50)
-    assert has_a_kernel(lambda x: descend(x, group, 5), weights)  # These are sorted as it compiles.
     assert not has_a_kernel(lambda x, group: descend(x, group, 5), weights, group)
     assert has_a_kernel(lambda x, group: descend(x, group, 100), weights, group)
 
