@@ -51,11 +51,9 @@ def libraries(on_a_cpu: Results, on_a_gpu: Results, versions: Mapping[str, str])
     def gain(own: Mapping[str, Figures] | None) -> str:
         if own is None:
             return "not timed"
-        return (
-            speed_text(own[OURS].speed_against(own[PLAIN]), 0)
-            if own[OURS].estimates
-            else "no kernel"
-        )
+        if not own[OURS].estimates:
+            return "no kernel"
+        return speed_text(own[OURS].speed_against(own[PLAIN]), target=0)
 
     rows = (
         [

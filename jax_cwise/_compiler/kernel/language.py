@@ -190,9 +190,8 @@ class Program(NamedTuple):
     results: Sequence[Memory] = ()
     overwritten: int = 0  # This many of the last results take the buffers of the last operands.
     shared_offsets: Mapping[Memory, int] = {}  # Each array's first byte in a team's shared memory.
-    cluster_size: int = (
-        1  # The teams of one row. If there are several, the last coordinate is theirs.
-    )
+    # The teams of one row. If there are several, the last coordinate is theirs.
+    cluster_size: int = 1
 
     @property
     def grid(self) -> tuple[int, ...]:

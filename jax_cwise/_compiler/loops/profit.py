@@ -24,8 +24,8 @@ def least_gain(loop: Loop, rows: Rows, microseconds: float, target: Target) -> f
 
 def time_to_prepare(nodes: Iterable[Node], target: Target) -> float:
     """Returns the time of the launches with which XLA lays out a kernel's constants."""
-    unfused = (x for x in nodes if not x.info.is_elementwise and x.name not in labels.MOVES)
-    return sum(target.xla_launch_in_a_loop for _ in unfused)
+    launches = sum(not x.info.is_elementwise and x.name not in labels.MOVES for x in nodes)
+    return launches * target.xla_launch_in_a_loop
 
 
 def _levels_that_idle(equation: Equation, rows: Rows) -> int:
