@@ -124,10 +124,7 @@ class _Spreader:
         scratch = Memory(Space.SCRATCH, dtype, shape)
 
         def place(number: int, rank: int | Scalar) -> Offset:
-            offset = Offset()
-            for axis, x in enumerate([*program.coordinates, number, rank, program.lane]):
-                offset = offset.plus(x, math.prod(shape[axis + 1 :]))
-            return offset
+            return scratch.offset_at(*program.coordinates, number, rank, program.lane)
 
         builder = Builder(math.inf)
         for number, part in enumerate(parts):

@@ -1,12 +1,13 @@
 """Reads what the enclosing `jit` says of a fused function's operands: their donation and sharding.
 
 No type holds these facts, but JAX writes them on the arguments of the module's main function. What
-the program closes over is a constant there. Nothing is known of any other operand, which can only
-cost speed.
+the program closes over is a constant there, or a further argument. Nothing is known of any other
+operand, which can only cost speed.
 """
 
 import collections
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,14 @@ from jax_cwise._core.arguments import FusedImplementation
 from jax_cwise._core.custom_call import main_function_of
 from jax_cwise._core.sharding import Aval
 
+# JAX 0.12 passes a constant of over 1 KB as an argument, and tells a lowering rule only its id.
+_constants_by_id = weakref.WeakValueDictionary[int, Any]()
+
+
+def note_constants(constants: Iterable[Any]) -> None:
+    """Lets a plan see the contents of these arrays, wherever they are its operands."""
+    _constants_by_id.update({id(x): x for x in constants})
+
 
 def setting(
     ctx: mlir.LoweringRuleContext,
@@ -34,11 +43,13 @@ def setting(
     if not routes.sees_whole_arrays(ctx):
         mesh = sharding.mesh_of([*ctx.avals_in, *(ctx.avals_out or ())]) or _stated_mesh(operands)
     is_whole = _is_whole_program(ctx, operands)
+    hoisted = {x: key for key, x in getattr(ctx, "const_lowering", {}).items()}
 
     def argument(x: Any, aval: Aval, is_named: bool) -> Argument:
         unnamed = (Reuse.YES if is_whole else Reuse.IF_ADDED_TO) if is_donated(x) else Reuse.NO
         allowed = Reuse.YES if is_named else unnamed
-        return Argument(_name(x), allowed, _auto_sharding(x, mesh), _contents(x, aval))
+        contents = _contents(x, aval, hoisted) if is_worth_knowing(aval) else None
+        return Argument(_name(x), allowed, _auto_sharding(x, mesh), contents)
 
     arguments = list(map(argument, operands, ctx.avals_in, reuse))
     replaced = _pair_as_jit_does(ctx, operands) if is_whole else {}
@@ -97,9 +108,11 @@ def _name(operand: Any) -> str:
     return getattr(operand.location, "name_str", "") if is_an_argument else ""
 
 
-def _contents(operand: Any, aval: Aval) -> np.ndarray | None:
+def _contents(operand: Any, aval: Aval, hoisted: dict[Any, int]) -> np.ndarray | None:
+    if (constant := _constants_by_id.get(hoisted.get(operand, 0))) is not None:
+        return np.asarray(constant, aval.dtype)
     maker = getattr(operand, "owner", None)
-    if not isinstance(maker, stablehlo.ConstantOp) or not is_worth_knowing(aval):
+    if not isinstance(maker, stablehlo.ConstantOp):
         return None
     is_readable = issubclass(aval.dtype.type, np.bool_ | np.integer | np.floating)  # By MLIR.
     return np.array(maker.value) if is_readable else None

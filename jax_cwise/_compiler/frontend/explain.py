@@ -173,8 +173,8 @@ def _loop(plan: Plan, number: int, loop: LoopPlan) -> Iterator[str]:
         yield f"  from {line}"
     if loop.cluster_size > 1:
         yield f"  {loop.cluster_size} such teams share out each row's long sums"
-    elif loop.scratch_arrays:
-        yield f"  arrays in scratch memory, which is slower: {loop.scratch_arrays}"
+    if loop.spilled_arrays:
+        yield f"  arrays in scratch memory, which is slower: {loop.spilled_arrays}"
     if sums := sum(bool(result.summed_axes) for result in loop.results):
         yield f"  sums over rows, which XLA finishes afterwards: {sums}"
     if loop.has_checks and not loop.raisers:

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Var
 from jax.interpreters import mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jax_cwise._compiler.frontend import lost_updates, lowering
+from jax_cwise._compiler.frontend import caller, lost_updates, lowering
 from jax_cwise._compiler.ir.graph import Jaxpr, equations_in
 from jax_cwise._compiler.ir.primitives import fuse_p
 from jax_cwise._core import call_rules, compat, interpreters
@@ -52,6 +52,7 @@ def call(
     known = [var for var, x in constants.items() if _must_be_seen(x)]
     seen = {var: np.asarray(jax.device_get(constants.pop(var))) for var in known}
     operands = [*leaves, *constants.values()]
+    caller.note_constants(filter(_is_at_hand, operands))
     reused_ids = set(map(id, reused))
     results = fuse_p.bind(
         *operands,
@@ -64,16 +65,20 @@ def call(
     return structure.unflatten(_with_layouts(jaxpr, results))
 
 
+def _is_at_hand(x: Any) -> bool:
+    """Returns whether `x` is an array that is neither traced nor spread over devices."""
+    if isinstance(x, jax.Array):
+        return not isinstance(x, jax.core.Tracer) and len(x.devices()) == 1
+    return isinstance(x, np.ndarray)
+
+
 def _must_be_seen(x: Any) -> bool:
     """Returns whether `x` is a constant that a proof needs.
 
     Such are Diffrax's flags, an `arange` of rows, and NumPy's test of that for negative indices.
     """
-    is_spread = isinstance(x, jax.Array) and (
-        isinstance(x, jax.core.Tracer) or len(x.devices()) > 1
-    )
     kind = getattr(getattr(x, "dtype", None), "kind", "")
-    if is_spread or kind not in ("b", "i", "u") or x.ndim > 1:
+    if not _is_at_hand(x) or kind not in ("b", "i", "u") or x.ndim > 1:
         return False
     if x.ndim == 0:
         return kind == "b"

@@ -89,6 +89,13 @@ class Memory:
     def type_in_xla(self) -> tuple[np.dtype, tuple[int, ...]]:
         return self.stands_for or (self.dtype, self.shape)
 
+    def offset_at(self, *leading: Index) -> Offset:
+        """Returns where the part with these leading indices starts."""
+        offset = Offset()
+        for axis, index in enumerate(leading):
+            offset = offset.plus(index, math.prod(self.shape[axis + 1 :]))
+        return offset
+
 
 class Compute(NamedTuple):
     result: Scalar
@@ -192,6 +199,7 @@ class Program(NamedTuple):
     shared_offsets: Mapping[Memory, int] = {}  # Each array's first byte in a team's shared memory.
     # The teams of one row. If there are several, the last coordinate is theirs.
     cluster_size: int = 1
+    spilled_arrays: int = 0  # How many were moved to scratch, for want of shared memory.
 
     @property
     def grid(self) -> tuple[int, ...]:

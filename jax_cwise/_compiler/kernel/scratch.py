@@ -1,11 +1,10 @@
 """Moves a team's largest arrays to *scratch*: further results, with a part for each row."""
 
-import math
 from collections.abc import Callable
 
 from jax_cwise._compiler.ir.refusal import Obstacle, Refusal
 from jax_cwise._compiler.kernel import language
-from jax_cwise._compiler.kernel.language import Block, Memory, Offset, Program, Space, Statement
+from jax_cwise._compiler.kernel.language import Block, Memory, Program, Space, Statement
 
 _LEAST_BYTES = 4096  # A program that has too many smaller arrays would not pay.
 
@@ -22,11 +21,10 @@ def spill_until(fits: Callable[[Program], bool], program: Program, most_bytes: f
 
 
 def _with_scratch_for(memory: Memory, program: Program) -> Program:
-    grid, row = program.grid, Offset()
+    grid = program.grid
     stands_for = memory.stands_for and (memory.stands_for[0], (*grid, *memory.stands_for[1]))
     scratch = Memory(Space.SCRATCH, memory.dtype, (*grid, *memory.shape), stands_for=stands_for)
-    for axis, x in enumerate(program.coordinates):
-        row = row.plus(x, math.prod(scratch.shape[axis + 1 :]))
+    row = scratch.offset_at(*program.coordinates)
 
     def moved(x: Statement) -> Statement:
         if isinstance(x, language.Load | language.Store) and x.memory is memory:
@@ -36,4 +34,8 @@ def _with_scratch_for(memory: Memory, program: Program) -> Program:
     def in_a_block(block: Block) -> Block:
         return [moved(x) for x in block if x != language.Declare(memory)]
 
-    return program._replace(body=in_a_block(program.body), results=[scratch, *program.results])
+    return program._replace(
+        body=in_a_block(program.body),
+        results=[scratch, *program.results],
+        spilled_arrays=program.spilled_arrays + 1,
+    )

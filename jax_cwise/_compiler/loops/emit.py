@@ -63,6 +63,7 @@ def node_for(
         rows.grid,
         rows.team_size,
         program.cluster_size,
+        program.spilled_arrays,
         sum(rows.size_in_a_row(carry.current) for carry in loop.carries),
         target.registers_for(program.body),
         profit.launches_of_xla(loop),

@@ -42,6 +42,7 @@ class LoopPlan:
     grid: tuple[int, ...]
     team_size: int
     cluster_size: int
+    spilled_arrays: int
     state: int  # The numbers that a row carries.
     registers: int
     replaced: int  # The launches that XLA would have spent.

@@ -96,6 +96,17 @@ def test_values_agree_and_repeat(a_card_with_clusters, free_exchanges, program, 
         jax.tree.map(np.testing.assert_array_equal, other, first)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("program", "spills"), [(regressions, False), (a_wide_state, True)])
+def test_a_cluster_can_spill_to_scratch(a_card_with_clusters, free_exchanges, program, spills):
+    f, args = program(2, 9001)
+    with teams_of(128):
+        jitted = cwise.jit(f)
+        report, actual = jitted.explain(*args), jitted(*args)
+    assert SHARED in report and ("arrays in scratch memory" in report) == spills
+    assert_agree(actual, jax.jit(f)(*args), 1e-4)
+
+
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_source_compiles(an_h100, free_exchanges, program):
     f, args = program(3, 9001)

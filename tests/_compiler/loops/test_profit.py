@@ -1,9 +1,11 @@
 """What the choice between a kernel and XLA takes into account."""
 
+import functools
 import logging
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from loop_helpers import assert_agree, integers, loops_in, normal
@@ -23,6 +25,8 @@ def test_sorting_a_scatters_indices_must_be_repaid():
         return bool(loops_in(cwise.jit(f).explain(*args)))
 
     weights, group = normal(50), integers(512, low=0, high=50)
+    for constant in np.asarray(group), jnp.asarray(group):  # These are sorted as it compiles.
+        assert has_a_kernel(functools.partial(descend, group=constant, steps=5), weights)
     assert not has_a_kernel(lambda x, group: descend(x, group, 5), weights, group)
     assert has_a_kernel(lambda x, group: descend(x, group, 100), weights, group)
 
