@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 import timing
-from models import moving_average, update_by
+from models import ADAM, adam, moving_average, packed_adam
 from pages import table
 from workers import Crew
 
@@ -19,16 +18,6 @@ import jax_cwise as cwise
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))  # For `gpu_compiler`.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-
-ADAM = optax.adam(1e-3)
-
-
-def _adam(state: Any, grads: Any) -> Any:
-    return update_by(ADAM)(*state, grads)
-
-
-def _packed_adam(state: cwise.Packed, grads: cwise.Packed) -> cwise.Packed:
-    return cwise.pack(_adam(state.unpack(), grads.unpack()))
 
 
 def _steps(leaves: int) -> dict[str, tuple[Any, ...]]:
@@ -38,8 +27,8 @@ def _steps(leaves: int) -> dict[str, tuple[Any, ...]]:
     packs = [jax.eval_shape(cwise.pack, x) for x in (state, tree)]
     return {
         "A moving average": (cwise.jit, moving_average, tree, tree),
-        "Adam": (cwise.jit, _adam, state, tree),
-        "Adam, packed": (cwise.jit, _packed_adam, *packs),
+        "Adam": (cwise.jit, adam, state, tree),
+        "Adam, packed": (cwise.jit, packed_adam, *packs),
         "`jax.jit`, only returning Adam's state": (jax.jit, lambda state: state, state),
     }
 

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import jax_cwise as cwise
+
 Shapes = list[tuple[int, ...]]
 
-CLIP_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
+ADAM = optax.adam(1e-3)
+CLIP_ADAM = optax.chain(optax.clip_by_global_norm(1.0), ADAM)
 
 
 def _gpt2_small(d: int = 768) -> Shapes:
@@ -79,3 +82,11 @@ def update_by(optimizer: Any) -> Callable[..., tuple[Any, Any]]:
 
 def moving_average(average: Any, params: Any) -> tuple[Any]:
     return (optax.incremental_update(params, average, 0.01),)
+
+
+def adam(state: Any, grads: Any) -> Any:
+    return update_by(ADAM)(*state, grads)
+
+
+def packed_adam(state: cwise.Packed, grads: cwise.Packed) -> cwise.Packed:
+    return cwise.pack(adam(state.unpack(), grads.unpack()))

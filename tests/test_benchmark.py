@@ -127,6 +127,14 @@ def test_the_growth_of_compile_time_is_timed():
     assert "20 leaves" in header and len(seconds) == 4 and seconds["Adam, packed"] > 0
 
 
+def test_packing_is_timed():
+    command = [sys.executable, PROGRAM.with_name("packing.py"), "4", "--runs=1"]
+    *_, row, seal = subprocess.check_output(command, text=True).splitlines()
+    size, calls = row.split("|")[1:3]
+    assert size.strip() == "16 B" and [float(x) > 0 for x in calls.split(":")] == [True, True]
+    assert seal.startswith("The seal costs")
+
+
 def test_loops_are_checked_and_reported(tmp_path):
     file, page = tmp_path / "results.json", tmp_path / "tables.md"
     options = ["^ensemble", "--tiny", "--seconds=0", "--growth", "--json", file]
