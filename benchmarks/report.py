@@ -71,11 +71,11 @@ def _section(runs: list[Any], kind: str, suite: str) -> str | None:
 
 def _libraries(runs: list[Any]) -> str | None:
     versions = {name: x for stored in runs for name, x in stored.get("versions", {}).items()}
-    on_a_cpu, on_a_gpu = (
+    cpu, gpu = (
         _as_figures(_by_program([x for x in runs if key in x], key, library_table.PROGRAMS))
         for key in ("cpu", "loops")
     )
-    return library_table.libraries(on_a_cpu, on_a_gpu, versions) if versions else None
+    return library_table.libraries(cpu, gpu, versions) if versions else None
 
 
 def _tables(suite: str) -> dict[str, tuple[str, Iterable[str], Callable[[Any], str]]]:

@@ -44,15 +44,16 @@ def info() -> Info:
 
     devices = jax.local_devices()
     kinds = collections.Counter(map(_describe, devices))
+    has_a_gpu = bool(native.capabilities(devices))
     details = {
         "jax_cwise": version("jax_cwise"),
         "jax": f"{jax.__version__}, jaxlib {version('jaxlib')}",
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "CPU loops": _loops_on_the_cpu(),
-        **_build(has_a_gpu=bool(native.capabilities(devices))),
+        **_build(has_a_gpu),
     }
-    if not native.capabilities(devices):
+    if not has_a_gpu:
         advice = "On a machine with one, install the cuda13 or cuda12 extra."
         return Info("xla", f"JAX's default device is not an NVIDIA GPU. {advice}", details)
     if reason := native.why_unavailable(native.capabilities(devices)):

@@ -43,7 +43,7 @@ def setting(
     if not routes.sees_whole_arrays(ctx):
         mesh = sharding.mesh_of([*ctx.avals_in, *(ctx.avals_out or ())]) or _stated_mesh(operands)
     is_whole = _is_whole_program(ctx, operands)
-    hoisted = {x: key for key, x in getattr(ctx, "const_lowering", {}).items()}
+    hoisted = {x: _constants_by_id.get(i) for i, x in getattr(ctx, "const_lowering", {}).items()}
 
     def argument(x: Any, aval: Aval, is_named: bool) -> Argument:
         unnamed = (Reuse.YES if is_whole else Reuse.IF_ADDED_TO) if is_donated(x) else Reuse.NO
@@ -108,8 +108,8 @@ def _name(operand: Any) -> str:
     return getattr(operand.location, "name_str", "") if is_an_argument else ""
 
 
-def _contents(operand: Any, aval: Aval, hoisted: dict[Any, int]) -> np.ndarray | None:
-    if (constant := _constants_by_id.get(hoisted.get(operand, 0))) is not None:
+def _contents(operand: Any, aval: Aval, hoisted: dict[Any, Any]) -> np.ndarray | None:
+    if (constant := hoisted.get(operand)) is not None:
         return np.asarray(constant, aval.dtype)
     maker = getattr(operand, "owner", None)
     if not isinstance(maker, stablehlo.ConstantOp):

@@ -57,6 +57,10 @@ class Offset(NamedTuple):
 Index = int | Scalar | Offset
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Space(enum.Enum):
     OPERAND = enum.auto()  # Nothing writes it until the thread has finished reading it.
     RESULT = enum.auto()
@@ -92,8 +96,8 @@ class Memory:
     def offset_at(self, *leading: Index) -> Offset:
         """Returns where the part with these leading indices starts."""
         offset = Offset()
-        for axis, index in enumerate(leading):
-            offset = offset.plus(index, math.prod(self.shape[axis + 1 :]))
+        for index, stride in zip(leading, contiguous_strides(self.shape), strict=False):
+            offset = offset.plus(index, stride)
         return offset
 
 

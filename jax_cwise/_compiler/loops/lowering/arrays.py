@@ -4,13 +4,19 @@ A share has size 1 along each row axis, so its rank is that of the value.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_cwise._compiler.kernel.language import Index, Memory, Offset, Scalar, Space
+from jax_cwise._compiler.kernel.language import (
+    Index,
+    Memory,
+    Offset,
+    Scalar,
+    Space,
+    contiguous_strides,
+)
 from jax_cwise._compiler.loops.nest.labels import View
 
 InRegisters = np.ndarray  # Of `Scalar`s. Each thread of a team has all of them.
@@ -115,10 +121,6 @@ def dtype_in(array: RowArray) -> np.dtype:
 def space_of(array: RowArray) -> Space | None:
     memory = array.memory if isinstance(array, InMemory) else None
     return memory.space if isinstance(memory, Memory) else None
-
-
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def strides_through(view: View, strides: Sequence[int]) -> tuple[int, ...]:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_cwise._compiler.kernel.builder import Builder
-from jax_cwise._compiler.kernel.language import Offset, Scalar
-from jax_cwise._compiler.loops.lowering import arrays
+from jax_cwise._compiler.kernel.language import Offset, Scalar, contiguous_strides
 
 
 class Round(NamedTuple):
@@ -41,4 +40,4 @@ def unravel(builder: Builder, item: Round, shape: Sequence[int]) -> list[Offset]
             return Offset(start).plus(further)
         return Offset().plus(builder.digit(further, start, modulus=size))
 
-    return list(map(position, shape, arrays.contiguous_strides(shape)))
+    return list(map(position, shape, contiguous_strides(shape)))

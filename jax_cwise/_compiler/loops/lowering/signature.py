@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_cwise._compiler.ir.graph import Value, literal
 from jax_cwise._compiler.ir.setting import MOST_ELEMENTS_IN_A_TABLE, Axes
-from jax_cwise._compiler.kernel.language import Memory, Offset, Program, Space
+from jax_cwise._compiler.kernel.language import Memory, Offset, Program, Space, contiguous_strides
 from jax_cwise._compiler.loops.boundary import in_place
 from jax_cwise._compiler.loops.boundary.ports import Boundary
 from jax_cwise._compiler.loops.boundary.surroundings import Port, Surroundings
@@ -28,7 +28,7 @@ def in_memory_order(rows: Rows, boundary: Boundary) -> Rows:
     """Orders the grid so that neighbouring rows are neighbours in the largest array."""
     strides: dict[Axis, tuple[int, int]] = {}
     for x, (array, view) in {**boundary.operands, **boundary.results}.items():
-        through_the_port = arrays.strides_through(view, arrays.contiguous_strides(array.shape))
+        through_the_port = arrays.strides_through(view, contiguous_strides(array.shape))
         for axis, stride in zip(rows.axes[x], through_the_port, strict=True):
             if axis and stride:
                 strides[axis] = max(strides.get(axis, (0, 0)), (array.aval.size, -stride))
@@ -70,7 +70,7 @@ class Signature:
         can_fail = structure.can_fail(boundary.loop)
         self._flags = [Memory(Space.RESULT, FAILURE, (self.rows.count,))] if can_fail else []
         for flags in self._flags:
-            by_row = InMemory(flags, self.rows.grid, arrays.contiguous_strides(self.rows.grid))
+            by_row = InMemory(flags, self.rows.grid, contiguous_strides(self.rows.grid))
             row = by_row.offset_of(thread.coordinates)
             self.failures = InMemory(flags, (), (), row)
 
@@ -155,7 +155,7 @@ class Signature:
 
     def _share(self, value: Value, port: Port, parameter: Parameter) -> InMemory:
         rows, memory = self.rows, parameter.memory
-        of_the_buffer = arrays.contiguous_strides(memory.shape)
+        of_the_buffer = contiguous_strides(memory.shape)
         strides = arrays.strides_through(port.view, of_the_buffer)
         axes, offset = [*rows.axes[value], *rows.summed_axes(value)], Offset()
         of_the_parts = of_the_buffer[len(port.array.shape) :]

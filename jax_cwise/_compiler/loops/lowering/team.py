@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jax_cwise._compiler.kernel.language import Index, Offset, Scalar, Space
+from jax_cwise._compiler.kernel.language import Index, Offset, Scalar, Space, contiguous_strides
 from jax_cwise._compiler.kernel.target import Target
 from jax_cwise._compiler.loops.lowering import arrays, lanes, wide
 from jax_cwise._compiler.loops.lowering.arrays import (
@@ -83,7 +83,7 @@ class Team(Thread):
         return self.copy(array) if self.rows.is_wide(array.shape) else super().snapshot(array)
 
     def reshape(self, array: RowArray, shape: tuple[int, ...]) -> RowArray:
-        strides = arrays.contiguous_strides(shape)
+        strides = contiguous_strides(shape)
         if isinstance(array, InMemory) and array.coalesced().strides == (1,):
             return dataclasses.replace(array, shape=shape, strides=strides)
         if not self.rows.is_wide(shape):
@@ -135,7 +135,7 @@ class Team(Thread):
             key = element, *(Offset().plus(x) for x in index)
             return self.memoized(key, lambda: element(index))
 
-        return Lazy(shape, dtype, once, arrays.contiguous_strides(shape))
+        return Lazy(shape, dtype, once, contiguous_strides(shape))
 
     def indexable(self, array: RowArray) -> Indexable:
         return array if isinstance(array, Lazy) else self.in_memory(array)
@@ -163,7 +163,7 @@ class Team(Thread):
             return self.memoized(lazy, lambda: self.copy(once)).view(view, lazy.shape)
         if isinstance(array, Distributed):
             copy = self.memoized((math.prod(array.shape), array.elements), lambda: self.copy(array))
-            return InMemory(copy.memory, array.shape, arrays.contiguous_strides(array.shape))
+            return InMemory(copy.memory, array.shape, contiguous_strides(array.shape))
         if len(set(array.flat)) == 1:
             return InMemory.full(array.shape, array.flat[0])
         view = [i if stride else None for i, stride in enumerate(array.strides)]

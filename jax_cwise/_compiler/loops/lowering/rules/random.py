@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from jax_cwise._compiler.ir.graph import Node
-from jax_cwise._compiler.kernel.language import KEY, POSITION, Index, Offset, Scalar
+from jax_cwise._compiler.kernel.language import (
+    KEY,
+    POSITION,
+    Index,
+    Offset,
+    Scalar,
+    contiguous_strides,
+)
 from jax_cwise._compiler.loops.lowering import arrays
 from jax_cwise._compiler.loops.lowering.arrays import RowArray
 from jax_cwise._compiler.loops.lowering.thread import Thread
@@ -17,7 +24,7 @@ _WORD = np.dtype(np.uint32)
 
 def _draw(operation: str, thread: Thread, node: Node, keys: RowArray) -> RowArray:
     (result,), (shape, dtype), rank = node.outputs, thread.type_of_result(node), len(keys.shape)
-    strides = arrays.contiguous_strides(result.shape[rank:])
+    strides = contiguous_strides(result.shape[rank:])
 
     def counter_at(index: Sequence[Index]) -> Scalar:
         terms = zip(thread.global_index(result, index)[rank:], strides, strict=True)
